@@ -22,10 +22,10 @@ MDM_DEVICE int list_masks(const Choice& call, int64_t start, int32_t* masks) {
       masked = token == call.mask_id;
     }
     const unsigned votes = __ballot_sync(kAllLanes, masked);
-    if (lane() == 0) warp_counts[warp] = __popc(votes);
+    if (lane() == 0) warp_counts[warp] = count_bits(votes);
     __syncthreads();
     const int counted = lane() < warps_in_block() ? warp_counts[lane()] : 0;
-    const int earlier = count + team_sum(lane() < warp ? counted : 0) + __popc(votes & ((1u << lane()) - 1));
+    const int earlier = count + team_sum(lane() < warp ? counted : 0) + count_bits(votes & ((1u << lane()) - 1));
     if (masked) masks[earlier] = static_cast<int32_t>(position);
     count += team_sum(counted);
     __syncthreads();

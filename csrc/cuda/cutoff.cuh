@@ -167,7 +167,7 @@ class CutoffSearch {
     int shift;
     do {
       const Distance range = static_cast<Distance>(high) - static_cast<Distance>(low);
-      shift = max(64 - __clzll(range) - kBinBits, 0);
+      shift = max(bit_width(range) - kBinBits, 0);
       tally(low, high, shift, by_mass, live);
       const double amount[] = {lane() < kBins ? totals_[lane()] : 0};
       if (by_mass && total < 0) {

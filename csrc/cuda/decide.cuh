@@ -132,7 +132,7 @@ class Decision {
       const int t = start < 0 ? favourite : start + lane();
       const double own = (start < 0 ? lane() == 0 : t != favourite) ? bound(t) : -kInfinity;
       for (unsigned left = kAllLanes; (left &= __ballot_sync(kAllLanes, own >= leader.score)); left &= left - 1) {
-        Tile<double> tile(row_, __shfl_sync(kAllLanes, t, __ffs(left) - 1));
+        Tile<double> tile(row_, __shfl_sync(kAllLanes, t, lowest_bit(left)));
         tile.drop_below(cutoff_, nothing(call_.law));
         tile.for_each_group([&](const double (&x)[kGroup], int first) {
           double log_weights[kGroup];

@@ -8,6 +8,10 @@
 #define MDM_DEVICE __device__ __forceinline__
 
 #ifdef __CUDACC__
+#if __CUDA_ARCH__ >= 800
+#define MDM_HAS_WARP_REDUCE
+#endif
+
 namespace mdm::cuda {
 
 // Within 2 ulp of the correctly rounded result. Results below 2^-126 become 0.
@@ -33,15 +37,6 @@ MDM_DEVICE float max_or_nan(float a, float b) {
   return a;
 #else
   return a > b || a != a ? a : b;
-#endif
-}
-
-MDM_DEVICE int warp_max(int value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(~0u, value);
-#else
-  for (int step = 16; step > 0; step /= 2) value = max(value, __shfl_xor_sync(~0u, value, step));
-  return value;
 #endif
 }
 

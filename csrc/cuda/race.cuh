@@ -96,7 +96,7 @@ MDM_DEVICE float lane_bound(const Tile<float>& tile, const Row& row, const Noise
   bound = gaps.shift(bound, top);
   // A lead of 0 bounds nothing. Left at that, the decision would revisit one more tile for each 65,536 tokens.
   for (; unbounded; unbounded &= unbounded - 1) {
-    const int first = start + (__ffs(unbounded) - 1) * kStripe;
+    const int first = start + lowest_bit(unbounded) * kStripe;
     float least[kGroup];
     noise.least(first, least);
 #pragma unroll 1

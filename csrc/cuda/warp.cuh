@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "common/portable.h"
-#include "cuda/intrinsics.cuh"
+#include "cuda/integers.cuh"
 
 namespace mdm::cuda {
 
@@ -43,6 +43,14 @@ MDM_DEVICE int team_min(int value, int width = kLanes) {
 // No value may be NaN.
 MDM_DEVICE double team_max(double value, int width = kLanes) {
   return team_reduce(value, width, [](double a, double b) { return a > b ? a : b; });
+}
+
+MDM_DEVICE int warp_max(int value) {
+#ifdef MDM_HAS_WARP_REDUCE
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  return team_reduce(value, kLanes, [](int a, int b) { return max(a, b); });
+#endif
 }
 
 MDM_DEVICE float team_max(float value) {
@@ -84,7 +92,7 @@ struct Crossing {
       running += weights[k];
     }
     const unsigned crossed = team_ballot(own.found, width), positive = team_ballot(own.index >= 0, width);
-    const int source = crossed ? __ffs(crossed) - 1 : 31 - __clz(positive | 1);
+    const int source = crossed ? lowest_bit(crossed) : bit_width(positive | 1) - 1;
     own = {__shfl_sync(kAllLanes, own.index, source, width), __shfl_sync(kAllLanes, own.before, source, width),
            __shfl_sync(kAllLanes, own.weight, source, width), crossed != 0, passed};
     if (positive && !found) *this = own;
@@ -98,7 +106,7 @@ MDM_DEVICE void for_each_live(uint32_t items, uint32_t worker, uint32_t workers,
   for (uint32_t base = worker; base < items; base += kLanes * workers) {
     const uint32_t own = base + lane() * workers;
     for (unsigned live = __ballot_sync(kAllLanes, own < items && is_live(own)); live; live &= live - 1) {
-      work(base + (__ffs(live) - 1) * workers);
+      work(base + lowest_bit(live) * workers);
     }
   }
 }

@@ -29,6 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_values.device, help="check only this one (default: the CPU and every GPU)")
 
 
+def _crowded_cutoffs() -> Tensor:
+    """Rows whose top four stand one bfloat16 step above all the rest, so a cutoff that is at all low changes the draw.
+
+    A search ends differently for each distance from the top to the cutoff, so each row has its own.
+    """
+    steps = torch.zeros(8, _VOCABULARY, dtype=torch.int16)
+    steps[:, :4] = 1
+    steps[:, 0] += torch.tensor([0, 2, 5, 11, 20, 50, 100, 600], dtype=torch.int16)
+    crowd = torch.tensor(0.125, dtype=torch.bfloat16)
+    return (crowd.view(torch.int16) + steps).view(torch.bfloat16)
+
+
 def _cases() -> dict[str, Case]:
     """Between them they reach every kernel. They share shapes and formats, since Triton compiles for each."""
     generator = torch.Generator().manual_seed(0)
@@ -46,6 +58,7 @@ def _cases() -> dict[str, Case]:
         "u near an edge": (mk.sample, (logits,), {"uniforms": near_edges}),
         "Gumbel": (mk.sample, (logits,), {"method": "gumbel"}),
         "filters": (mk.sample, (logits,), {"top_k": 500, "top_p": 0.9, "min_p": 1e-4}),
+        "a crowd below the cutoff": (mk.sample, (_crowded_cutoffs(),), {"top_k": 4}),
         "scores": (mk.sample_scored, (logits,), {"temperature": 0, "scores": "raw"}),
         "short rows of weights": (mk.sample_probs, (torch.rand(40, 33, generator=generator),), {}),
         "invalid rows": (mk.sample, (spoiled,), {"check": False}),

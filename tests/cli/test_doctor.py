@@ -12,6 +12,7 @@ from mdm_kernels import __version__, backends
 from mdm_kernels.backends._interface import Unavailable
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.cli import main
+from tests.cuda.emulated import Emulated
 
 
 class InFloat32(Reference):
@@ -35,6 +36,12 @@ class WrongStream(Reference):
 class Crashing(Reference):
     def choose(self, *arguments):
         raise KeyError("no kernel\x1b[2J")
+
+
+class UnsignedShift(Emulated):
+    """The CUDA kernels, with a clamp that does nothing where `__clzll` is unsigned, as it is in the emulator."""
+
+    fault = ("cutoff.cuh", "max(bit_width(range) - kBinBits, 0)", "::max(64 - __clzll(range) - kBinBits, 0)")
 
 
 class Missing:
@@ -75,6 +82,18 @@ def test_a_faulty_backend_is_named_and_fails_the_command(doctor, stand_in, messa
     assert f"cpu        FAILED\n    {message}" in output
     assert "reference  ok" in output
     assert "\x1b" not in output
+
+
+@pytest.mark.toolchain
+def test_a_cutoff_that_is_a_few_steps_low_is_seen_in_the_cuda_kernels(doctor):
+    status, output = doctor(Emulated)
+    if "cpu        absent: needs" in output:
+        pytest.skip("the emulator cannot be built")
+    assert status == 0
+    assert "cpu        ok" in output
+    status, output = doctor(UnsignedShift)
+    assert status == 1
+    assert "cpu        FAILED\n    a crowd below the cutoff: " in output
 
 
 def test_an_absent_backend_gets_its_reason_and_is_no_fault(doctor):

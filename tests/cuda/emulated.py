@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import shutil
 import sysconfig
 
 from mdm_kernels.backends._cuda import Cuda
@@ -12,33 +13,53 @@ from tests.cuda import builds
 
 
 @functools.cache
-def _native():
+def _native(fault=None):
+    """`fault` is (file, expression, what replaces it). Such a build serves a few calls, so it is not optimised."""
     try:
         import pybind11
     except ImportError:
         raise Unavailable("needs pybind11") from None
-    common = [builds.compiler("g++"), *builds.HOST_FLAGS, f"-I{builds.CSRC}", "-fPIC", "-fvisibility=hidden"]
-    binding = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}", builds.CSRC / "cuda/module.cpp"]
-    kernels = ["-O1", "-xc++", builds.CSRC / "cuda/launch.cu", builds.EMULATOR / "scheduler.cpp"]
+    common = [builds.compiler("g++"), *builds.HOST_FLAGS, "-fPIC", "-fvisibility=hidden"]
+    includes = [f"-I{folder}" for folder in (builds.CSRC, pybind11.get_include(), sysconfig.get_paths()["include"])]
+    binding = [*common, *includes, "-c", builds.CSRC / "cuda/module.cpp"]
+    kernels = [*common, "-shared", "-O0" if fault else "-O1", builds.EMULATOR / "scheduler.cpp"]
 
-    def build(folder):
-        builds.run(*common, "-c", *binding, "-o", folder / "module.o")
-        builds.run(*common, "-shared", folder / "module.o", *kernels, "-o", folder / "emulated.so")
+    def build_binding(folder):
+        builds.run(*binding, "-o", folder / "module.o")
 
-    inputs = [*builds.sources(builds.EMULATOR), common, binding, kernels, pybind11.__version__]
-    path = builds.cached("cuda-emulated", inputs, build) / "emulated.so"
+    def build_kernels(folder):
+        csrc = _planted(folder, *fault) if fault else builds.CSRC
+        builds.run(*kernels, bound, f"-I{csrc}", "-xc++", csrc / "cuda/launch.cu", "-o", folder / "emulated.so")
+
+    inputs = [*builds.sources(builds.EMULATOR), binding, pybind11.__version__]
+    bound = builds.cached("cuda-binding", inputs, build_binding) / "module.o"
+    path = builds.cached("cuda-emulated", [*inputs, kernels, fault], build_kernels) / "emulated.so"
     # A name of its own keeps this module apart from the real one, whose entry point it shares.
-    loader = importlib.machinery.ExtensionFileLoader("emulated._cuda_native", str(path))
+    loader = importlib.machinery.ExtensionFileLoader(f"emulated_{path.parent.name}._cuda_native", str(path))
     module = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
     loader.exec_module(module)
     return module
 
 
+def _planted(folder, name, right, wrong):
+    for part in ("common", "cuda"):
+        shutil.copytree(builds.CSRC / part, folder / part)
+    path = folder / "cuda" / name
+    text = path.read_text()
+    assert text.count(right) == 1, f"{name} no longer has one `{right}`"
+    path.write_text(text.replace(right, wrong))
+    return folder
+
+
 class Emulated(Cuda):
     """With few `multiprocessors` or a small `workspace_limit`, small inputs reach the launch shapes of huge ones."""
 
+    fault = None
+
     def __init__(self, multiprocessors=2, workspace_limit=Cuda.workspace_limit):
-        self._native, self.multiprocessors, self.workspace_limit = _native(), multiprocessors, workspace_limit
+        self._native = _native(self.fault)
+        self.multiprocessors = multiprocessors
+        self.workspace_limit = workspace_limit
 
     def problem_with(self, device):
         return None if device.type == "cpu" else "the emulator serves CPU tensors only"

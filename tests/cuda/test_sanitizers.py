@@ -66,13 +66,13 @@ def plant(folder):
         (folder / name).write_text(text.replace(right, f'(PLANTED("{fault}") ? ({wrong}) : ({right}))'))
 
 
-def driver(sanitizers):
+def driver(sanitizers, *defines):
     """Returns a function that runs the driver with a fault, or with none."""
     try:
         compiler = builds.compiler("g++")
     except Unavailable as reason:
         pytest.skip(str(reason))
-    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1", *builds.HOST_FLAGS]
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1", *defines, *builds.HOST_FLAGS]
     # Older sanitizer runtimes fail at random under the address randomisation of newer kernels.
     launcher = ["setarch", "-R"] if builds.succeeds("setarch", "-R", "true") else []
 
@@ -104,7 +104,8 @@ def driver(sanitizers):
 
 @pytest.fixture(scope="module")
 def asan():
-    return driver("address,shift,signed-integer-overflow,float-cast-overflow")
+    """Every other build emulates the other toolkit and GPU, so both run with no build more."""
+    return driver("address,shift,signed-integer-overflow,float-cast-overflow", "-DEMULATE_T4")
 
 
 @pytest.fixture(scope="module")

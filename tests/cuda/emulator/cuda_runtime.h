@@ -1,9 +1,12 @@
 // Stands in for CUDA's header of this name, with the little that csrc/cuda uses, so that a host compiler can build it.
+//
+// Toolkits and GPUs differ. This is CUDA 13.2 on an ARM host, for sm_90. With EMULATE_T4 it is an x86 host, for sm_75.
 #pragma once
 
 #include <math.h>
 
 #include <algorithm>
+#include <type_traits>
 
 #include "common/formats.h"
 #include "scheduler.h"
@@ -55,7 +58,11 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 // Warps and blocks. Every lane must take part: the kernels use no other mask.
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::sync_block(line); }
-inline void __syncwarp(int line = __builtin_LINE()) { emulator::sync_warp(line); }
+
+inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
+  if (mask != ~0u) emulator::fault("a warp operation has a partial mask");
+  emulator::sync_warp(line);
+}
 
 namespace emulator {
 
@@ -71,6 +78,7 @@ const uint64_t* gather(unsigned mask, T value, int line) {
 
 template <class T>
 T shuffle(unsigned mask, T value, int source, int line) {
+  static_assert(std::is_arithmetic_v<T> && sizeof(T) >= 4, "CUDA would promote this type, or refuse it");
   memcpy(&value, gather(mask, value, line) + source, sizeof(T));
   return value;
 }
@@ -83,26 +91,38 @@ T __shfl_sync(unsigned mask, T value, int source, int width = 32, int line = __b
 }
 
 template <class T>
-T __shfl_up_sync(unsigned mask, T value, int step, int width = 32, int line = __builtin_LINE()) {
-  const int lane = emulator::own_lane();
+T __shfl_up_sync(unsigned mask, T value, unsigned step, int width = 32, int line = __builtin_LINE()) {
+  const unsigned lane = emulator::own_lane();
   return emulator::shuffle(mask, value, lane % width >= step ? lane - step : lane, line);
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int step, int line = __builtin_LINE()) {
-  return emulator::shuffle(mask, value, emulator::own_lane() ^ step, line);
+T __shfl_xor_sync(unsigned mask, T value, int step, int width = 32, int line = __builtin_LINE()) {
+  const int lane = emulator::own_lane(), source = lane ^ step;
+  return emulator::shuffle(mask, value, source / width > lane / width ? lane : source, line);
 }
 
-inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
-  const uint64_t* votes = emulator::gather(mask, vote, line);
+inline unsigned __ballot_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
+  const uint64_t* votes = emulator::gather(mask, vote != 0, line);
   unsigned bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= static_cast<unsigned>(votes[lane]) << lane;
   return bits;
 }
 
-inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
-  return __ballot_sync(mask, vote, line);
+inline int __any_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
+  return __ballot_sync(mask, vote, line) != 0;
 }
+
+#ifndef EMULATE_T4
+#define MDM_HAS_WARP_REDUCE
+template <class T>
+T __reduce_max_sync(unsigned mask, T value, int line = __builtin_LINE()) {
+  static_assert(std::is_same_v<T, int> || std::is_same_v<T, unsigned>);
+  const uint64_t* values = emulator::gather(mask, value, line);
+  for (int lane = 0; lane < 32; ++lane) value = std::max(value, static_cast<T>(values[lane]));
+  return value;
+}
+#endif
 
 // Loads and arithmetic.
 
@@ -116,13 +136,29 @@ T __ldg(const T* address) {
   return *address;
 }
 
-using std::max;
-using std::min;
+// As in CUDA, a signed value beside an unsigned one becomes unsigned.
+template <class A, class B, class Common = std::common_type_t<A, B>>
+Common min(A a, B b) {
+  static_assert(std::is_integral_v<Common>, "use fmin, which says what becomes of NaN");
+  return std::min<Common>(a, b);
+}
 
-inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+template <class A, class B, class Common = std::common_type_t<A, B>>
+Common max(A a, B b) {
+  static_assert(std::is_integral_v<Common>, "use fmax, which says what becomes of NaN");
+  return std::max<Common>(a, b);
+}
+
+#ifdef EMULATE_T4
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
+#else
+inline unsigned __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+inline unsigned __clzll(unsigned long bits) { return bits ? __builtin_clzll(bits) : 64; }
+#endif
+
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
-inline int __clzll(uint64_t bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline int __float2int_rn(float x) { return static_cast<int>(rintf(x)); }
 inline double __dmul_rn(double a, double b) { return a * b; }
 
@@ -181,12 +217,6 @@ inline double pow(double x, double y) { return nudged(::pow(x, y), x, 2); }
 
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float widen_half(uint16_t bits) { return from_float16(bits); }
-
-inline int warp_max(int value, int line = __builtin_LINE()) {
-  const uint64_t* values = emulator::gather(~0u, value, line);
-  for (int lane = 0; lane < 32; ++lane) value = max(value, static_cast<int>(values[lane]));
-  return value;
-}
 
 // A real read, so that AddressSanitizer holds prefetches to the row as well.
 inline void prefetch(const void* address) { static_cast<void>(*static_cast<const volatile char*>(address) + 0); }

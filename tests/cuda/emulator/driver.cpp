@@ -2,6 +2,7 @@
 // poisoned bytes. Tokens are compared with those of the same values as float64, which never meet the float32 code.
 #include <sanitizer/asan_interface.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <random>
@@ -114,6 +115,22 @@ void hairs_from_an_edge() {
   }
 }
 
+// Four tokens stand just above all the rest. Float64 shares the search, so here the answer is checked without it.
+void crowd_below_the_cutoff() {
+  Table table(5, std::vector<float>(1500, 1.0f));
+  for (int n = 0; n < 5; ++n) {
+    std::fill_n(table[n].begin(), 4, 1 + 0x1p-7f);
+    table[n][0] += n * n * 0x1p-6f;
+  }
+  Case top_four;
+  top_four.law.top_k = 4;
+  for (const Format format : {Format::kBFloat16, Format::kFloat16, Format::kFloat32, Format::kFloat64}) {
+    for (const int64_t token : tokens_of(table, format, top_four)) {
+      if (token < 0 || token >= 4) std::puts("wrong token"), std::exit(1);
+    }
+  }
+}
+
 // More rows to redo than the grid has warps.
 void many_redos() {
   Case all_undecided;
@@ -150,6 +167,7 @@ void fused_step(int batch, int length, int width) {
 
 int main() {
   hairs_from_an_edge();
+  crowd_below_the_cutoff();
   many_redos();
   fused_step(3, 70, 50);
   for (const int vocabulary : {3071, 5, 250}) every_option(vocabulary);

@@ -1,0 +1,30 @@
+"""The search for a cutoff ends on the very value, however its last range of keys falls."""
+
+import pytest
+import torch
+
+from mdm_kernels.backends._interface import Law, Scores
+from tests.cuda.test_launch_shapes import assert_is_reference
+from tests.rows import DTYPES, rng
+
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def test_top_k_of_a_real_vocabulary_in_bfloat16(emulated):
+    """Processed scores change with any token that is wrongly kept."""
+    logits = (2 * torch.randn(12, 50258, generator=rng())).bfloat16()
+    assert_is_reference(emulated(), logits, Law(top_k=50), Scores.PROCESSED)
+
+
+@pytest.mark.parametrize("law", [Law(top_k=4), Law(top_p=3.5 / 300)], ids=["top-k", "top-p"])
+@pytest.mark.parametrize("crowd", [0.125, -2.0])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_crowd_one_step_below_the_cutoff_is_dropped(emulated, dtype, crowd, law):
+    """Catches a last pass that is skipped or misplaced when it has fewer keys than bins."""
+    steps = torch.zeros(40, 300, dtype=INTEGERS[dtype.itemsize])
+    steps[:, :4] = 1
+    steps[:, 0] += torch.arange(40, dtype=steps.dtype)
+    bits = torch.tensor(crowd, dtype=dtype).view(steps.dtype)
+    logits = (bits + steps if crowd > 0 else bits - steps).view(dtype)
+    drawn = assert_is_reference(emulated(), logits, law, Scores.PROCESSED)
+    assert drawn.tokens.max() < 4
