@@ -72,14 +72,16 @@ def _transfer(
 
 
 def rule_for(
-    remasking: str, round_to: torch.dtype | None, threshold: float | None = None, last: Sequence[int] = ()
+    remasking: str,
+    round_to: torch.dtype | None,
+    threshold: float | None = None,
+    factor: float | None = None,
+    last: Sequence[int] = (),
 ) -> Rule:
     _checks.one_of("remasking", remasking, "low_confidence", "random")
-    rule = check_rule("probability", threshold, None, None, last, "raw", round_to)
+    rule = check_rule("probability", threshold, factor, None, last, "raw", round_to)
     if remasking == "low_confidence":
         return rule
-    if threshold is not None:
-        raise ValueError("threshold compares a probability, so it contradicts remasking='random'")
     return rule._replace(rank="random", last=(), round_to=None)
 
 
@@ -93,6 +95,8 @@ def transfer(
     banned: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor]:
     """Draw the candidates [B, K] of logits [B, K, V]. Returns their tokens, -1 elsewhere, and which ones to keep."""
+    if mask_id > logits.shape[2] or mask_id in banned:
+        mask_id = logits.shape[2]  # It has no column in the softmax.
     # Always checked: upstream's loops run until no mask is left, and an invalid row would stay masked for ever.
     options: _options.DrawOptions = {"temperature": temperature, "exclude": banned, "check": True}
     if temperature == 0 and rule.rank != "random":

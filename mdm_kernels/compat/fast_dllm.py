@@ -1,9 +1,12 @@
-"""Fast-dLLM's `get_transfer_index`, which dInfer and dllm reuse."""
+"""Fast-dLLM's `get_transfer_index`, with the `factor` that dllm adds to it."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks, _step_inputs
+from mdm_kernels import _checks
+from mdm_kernels.compat import _arguments
 from mdm_kernels.compat._transfer import rule_for, transfer
 
 __all__ = ["get_transfer_index"]
@@ -15,29 +18,70 @@ def _mask_id_in(x: Tensor, mask_index: Tensor, vocabulary: int) -> int:
     return found[0] if len(found) == 1 and 0 <= found[0] < vocabulary else vocabulary
 
 
+def _quotas(num_transfer_tokens: object, x: Tensor) -> Tensor:
+    """int64 [B] in [0, L]. As in dllm, fractions are cut off and a negative number is 0."""
+    name = "num_transfer_tokens"
+    if num_transfer_tokens is None:
+        raise ValueError(f"{name} is needed when there is no threshold and no factor")
+    try:
+        quotas = torch.as_tensor(num_transfer_tokens, device=x.device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must hold a number for each sequence, got {num_transfer_tokens!r}") from error
+    if quotas.is_floating_point():
+        if _checks.can_look_at(quotas) and quotas.isnan().any():
+            raise ValueError(f"{name} holds NaN")
+        quotas = quotas.float().clamp(0, x.shape[1]).long()
+    quotas = _checks.over_leading(name, _checks.integers(name, quotas), x.shape[:1])
+    return quotas.clamp(0, x.shape[1]).expand(x.shape[0]).contiguous()
+
+
+def _limits(threshold: float | None, factor: float | None, length: int) -> tuple[float | None, float | None]:
+    """The threshold or the factor that counts, within its usual range. Neither, if no probability can meet it."""
+    if factor is not None:
+        factor = _arguments.real("factor", factor)
+        return None, None if factor < 0 else min(factor, length + 1.0)
+    threshold = _arguments.real("threshold", threshold)
+    return None if threshold > 1 else max(threshold, 0.0), None
+
+
+def _passing_by_chance(mask_index: Tensor, threshold: float | None, factor: float | None) -> Tensor:
+    """[B]: how many uniform confidences meet the limit. Which masks hold them is uniform too, so it is drawn apart."""
+    confidence = torch.rand(mask_index.shape, device=mask_index.device).masked_fill(~mask_index, -torch.inf)
+    if threshold is not None:
+        return (confidence >= threshold).sum(1)
+    assert factor is not None
+    ranks = torch.arange(1, mask_index.shape[1] + 1, device=mask_index.device)
+    return (confidence.sort(dim=1, descending=True).values >= 1 - factor / (ranks + 1)).sum(1)
+
+
 def get_transfer_index(
     logits: Tensor,
     temperature: float,
     remasking: str,
     mask_index: Tensor,
     x: Tensor,
-    num_transfer_tokens: Tensor | None,
+    num_transfer_tokens: Tensor | None = None,
     threshold: float | None = None,
+    factor: float | None = None,
     *,
     mask_id: int | None = None,
     round_to: torch.dtype | None = None,
+    exclude: Iterable[int] | Tensor = (),
 ) -> tuple[Tensor, Tensor]:
     """Draw a token for each mask, and choose those to keep. Rows outside `mask_index` are not read.
 
     Args:
         logits: [B, L, V].
-        remasking: "low_confidence" keeps the tokens of highest untempered probability, and "random" any.
+        remasking: the confidence is the token's untempered probability for "low_confidence", and uniform for "random".
         mask_index: bool [B, L].
         x: tokens [B, L].
-        num_transfer_tokens: how many to keep, [B] or [B, 1]. It is ignored when there is a threshold.
-        threshold: keep every token whose probability is at least this, and always the best.
+        num_transfer_tokens: how many to keep, [B] or [B, 1]. It is ignored when there is a threshold or a factor.
+        threshold: keep every token whose confidence is at least this, and always the best.
+        factor: keep the best, and the k-th while its confidence is at least 1 - factor / (k + 1). It wins over
+            `threshold`.
         mask_id: the id that is never drawn. By default it is read from x, which breaks a compiled graph.
         round_to: round each confidence to this dtype first.
+        exclude: ids whose logits count as -inf, such as the padded columns, `range(len(tokenizer), V)`.
 
     Returns:
         `x0`, with a draw at each mask and x elsewhere, and the bool `transfer_index`, both [B, L].
@@ -46,18 +90,22 @@ def get_transfer_index(
     >>> get_transfer_index(logits, 0.0, "low_confidence", x == 2, x, None, threshold=0.9)
     (tensor([[1, 0]]), tensor([[False,  True]]))
     """
-    x, rule = _checks.sequences(x), rule_for(remasking, round_to, threshold)
+    x = _checks.sequences(x)
     vocabulary = _checks.rows("logits", logits, x.device).shape[-1]
     _checks.shaped("logits", logits, (*x.shape, vocabulary))
     _checks.flags("mask_index", mask_index, x.shape, x.device)
-    if threshold is None and num_transfer_tokens is None:
-        raise ValueError("num_transfer_tokens is needed when there is no threshold")
-    count: _step_inputs.Count = 1 if threshold is not None or num_transfer_tokens is None else num_transfer_tokens
-    if isinstance(count, Tensor):
-        count = _checks.over_leading("num_transfer_tokens", count, x.shape[:1]).to(x.device)
-    counts, equal = _step_inputs.counts(count, x)
-    if counts is None:
-        counts = x.new_full(x.shape[:1], equal or 0)
+    temperature = _arguments.gumbel_temperature(temperature)
+    banned = _checks.token_ids("exclude", exclude)
     mask_id = _mask_id_in(x, mask_index, vocabulary) if mask_id is None else _checks.integer("mask_id", mask_id, 0)
-    drawn, kept = transfer(logits, mask_index, counts, rule, mask_id, _checks.number("temperature", temperature, 0))
+
+    if threshold is None and factor is None:
+        counts = _quotas(num_transfer_tokens, x)
+    else:
+        counts = x.new_ones(x.shape[:1])
+        threshold, factor = _limits(threshold, factor, x.shape[1])
+    if remasking == "random" and (threshold is not None or factor is not None):
+        counts = counts.maximum(_passing_by_chance(mask_index, threshold, factor))
+        threshold = factor = None
+    rule = rule_for(remasking, round_to, threshold, factor)
+    drawn, kept = transfer(logits, mask_index, counts, rule, mask_id, temperature, banned)
     return torch.where(mask_index, drawn, x), kept

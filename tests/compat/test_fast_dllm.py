@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import mdm_kernels as mk
 from mdm_kernels.compat.fast_dllm import get_transfer_index
 from tests.compat.oracles import noise
 
@@ -64,19 +65,91 @@ def test_random_remasking_keeps_the_count_and_reaches_every_mask():
     assert torch.equal(chosen.any(0)[0], mask_index[0])
 
 
-def test_it_compiles_whole_when_the_mask_id_is_given():
+def kept_of(confidences, **limits):
+    """Which masks of one sequence are kept, when their likeliest tokens have these probabilities, all above 1/2."""
+    top = torch.tensor([confidences], dtype=torch.float64)
+    x = torch.full(top.shape, 2)
+    logits = torch.stack([top, 1 - top], 2).log()
+    return get_transfer_index(logits, 0.0, "low_confidence", x == 2, x, **limits)[1][0].int().tolist()
+
+
+@pytest.mark.parametrize(
+    ("limits", "kept"),
+    [
+        ({"factor": 1}, [0, 1, 1, 1]),  # The bars are 1/2, 2/3, 3/4 and 4/5. As in dllm, the last mask must pass too.
+        ({"factor": 0.5}, [0, 1, 0, 1]),
+        ({"factor": 2.5}, [1, 1, 1, 1]),
+        ({"factor": 0.5, "threshold": 0.1, "num_transfer_tokens": torch.tensor([4])}, [0, 1, 0, 1]),
+        ({"factor": 0}, [0, 0, 0, 1]),
+        ({"factor": math.inf}, [1, 1, 1, 1]),
+        ({"threshold": -0.5}, [1, 1, 1, 1]),
+        ({"threshold": torch.tensor(0.85)}, [0, 1, 0, 1]),
+    ],
+)
+def test_the_factor_rule_and_limits_of_any_size(limits, kept):
+    assert kept_of([0.6, 0.9, 0.8, 0.95], **limits) == kept
+
+
+@pytest.mark.parametrize("limits", [{"threshold": 1.1}, {"threshold": math.inf}, {"factor": -1}])
+def test_a_limit_that_nothing_meets_keeps_only_the_best(limits):
+    """Catches a limit clamped to 1, which tokens of probability 1 would meet."""
+    assert kept_of([0.6, 1.0, 1.0], **limits) == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "quotas", [torch.tensor([3, -2, 2**40, 1]), torch.tensor([3.9, -0.5, math.inf, 1]), [[3], [0], [20], [1]]]
+)
+def test_quotas_are_cut_to_whole_numbers_of_masks(quotas):
     logits, mask_index, x = inputs()
-    arguments = (logits, 0.0, "low_confidence", mask_index, x, COUNTS)
+    x0, index = get_transfer_index(logits, 0, "low_confidence", mask_index, x, quotas)
+    assert torch.equal(index, expected_index(logits, mask_index, x0, COUNTS, None))
+
+
+@pytest.mark.parametrize(("limits", "both"), [({"threshold": 0.4}, 0.6**2), ({"factor": 1.5}, 0.5**2)])
+def test_random_confidences_meet_a_limit_by_chance(limits, both):
+    """Of two masks, both are kept when the lesser of two uniforms meets the limit, and else either one."""
+    x = torch.tensor([2, 0, 2]).expand(4000, 3)
+    torch.manual_seed(0)
+    index = get_transfer_index(torch.zeros(4000, 3, 2), 0, "random", x == 2, x, **limits)[1]
+    assert not index[:, 1].any()
+    mk.testing.assert_law(index[:, ::2].long(), torch.tensor([[0, (1 - both) / 2], [(1 - both) / 2, both]]))
+    with pytest.raises(AssertionError):  # The planted fault: the known position competes too.
+        mk.testing.assert_law(index[:, ::2].long(), torch.tensor([[0, 1 - both], [1 - both, 3 * both]]))
+
+
+@pytest.mark.parametrize("temperature", [0.0, torch.tensor(0.7)])
+@pytest.mark.parametrize("exclude", [range(6, 9), torch.tensor([0, MASK])])
+def test_excluded_columns_count_as_minus_infinity(temperature, exclude):
+    """Catches a banned column, the mask's too, that stays in the softmax of the confidence."""
+    logits, mask_index, x = inputs()
+    banned = logits.index_fill(2, torch.as_tensor(exclude), -math.inf)
+    torch.manual_seed(0)
+    x0, index = get_transfer_index(logits, temperature, "low_confidence", mask_index, x, None, 0.5, exclude=exclude)
+    assert not torch.isin(x0[mask_index], torch.as_tensor(exclude)).any()
+    assert torch.equal(index, expected_index(banned, mask_index, x0, None, 0.5))
+
+
+@pytest.mark.parametrize("limits", [(COUNTS,), (None, 0.4), (None, None, 1.0)])
+def test_it_compiles_whole_when_the_mask_id_is_given(limits):
+    logits, mask_index, x = inputs()
+    arguments = (logits, 0.0, "low_confidence", mask_index, x, *limits)
     compiled = torch.compile(get_transfer_index, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(*arguments, mask_id=MASK), get_transfer_index(*arguments))
+    expected = get_transfer_index(*arguments, exclude=[8])
+    torch.testing.assert_close(compiled(*arguments, mask_id=MASK, exclude=[8]), expected)
 
 
 def test_bad_input_is_named():
     logits, mask_index, x = inputs()
     with pytest.raises(ValueError, match="num_transfer_tokens is needed"):
         get_transfer_index(logits, 0, "low_confidence", mask_index, x, None)
-    with pytest.raises(ValueError, match="contradicts remasking='random'"):
-        get_transfer_index(logits, 0, "random", mask_index, x, None, 0.9)
+    with pytest.raises(ValueError, match="threshold must be in"):
+        get_transfer_index(logits, 0, "random", mask_index, x, None, math.nan)
+    with pytest.raises(ValueError, match="temperature must be in"):
+        get_transfer_index(logits, -1, "low_confidence", mask_index, x, COUNTS)
+    with pytest.raises(ValueError, match="num_transfer_tokens holds NaN"):
+        get_transfer_index(logits, 0, "low_confidence", mask_index, x, COUNTS * math.nan)
+    with pytest.raises(TypeError, match="num_transfer_tokens must hold a number"):
+        get_transfer_index(logits, 0, "low_confidence", mask_index, x, "all")
     with pytest.raises(ValueError, match="logits must have shape"):
         get_transfer_index(logits[:, 1:], 0, "low_confidence", mask_index, x, COUNTS)
     with pytest.raises(ValueError, match="holds NaN"):

@@ -78,6 +78,33 @@ def test_the_eos_flags(ban, put_last):
     assert torch.equal(tokens, greedy_llada(model, PROMPT, [[2] * 4], LLADA_MASK, banned=banned, last=last))
 
 
+@pytest.mark.parametrize("scale", [0.0, 1.5])
+@pytest.mark.parametrize("banned", [[8, 9, 10, 11], [2, MASK]])
+def test_excluded_columns_count_as_minus_infinity(banned, scale):
+    """Catches a ban that lasts one step, and a banned column that stays in the softmax of the confidence."""
+    tokens = llada.generate(small_model(), PROMPT, None, 6, 12, 6, cfg_scale=scale, mask_id=MASK, exclude=iter(banned))
+    assert torch.equal(tokens, greedy_llada(small_model(), PROMPT, [[2] * 3] * 2, MASK, scale=scale, banned=banned))
+
+
+def test_excluded_columns_beside_the_eos_flags():
+    model, padded = ContextModel(LLADA_VOCABULARY, [5, 6, EOS, EOT, 126400], LLADA_MASK), range(126349, 126464)
+    tokens = llada.generate(model, PROMPT, None, 4, 8, 8, 0, 0, "low_confidence", LLADA_MASK, 1, 1, exclude=padded)
+    expected = greedy_llada(model, PROMPT, [[2] * 4], LLADA_MASK, banned=[EOS, *padded], last=[EOS, EOT])
+    assert torch.equal(tokens, expected)
+
+
+@pytest.mark.parametrize("numbers", [{"cfg_scale": -1}, {"cfg_scale": torch.tensor(0), "temperature": torch.zeros(1)}])
+def test_a_negative_scale_is_no_guidance_and_numbers_may_be_tensors(numbers):
+    tokens = llada.generate(small_model(), PROMPT, None, 3, 6, 6, mask_id=MASK, **numbers)
+    assert torch.equal(tokens, greedy_llada(small_model(), PROMPT, [[2] * 3], MASK))
+
+
+def test_only_the_ids_in_use_need_a_column():
+    logits = torch.zeros(1, EOS + 1).index_fill(1, torch.tensor([3, EOS]), 1)
+    logits[0, EOS] = 2
+    assert llada.generate(Fixed(logits), no_prompt(1), None, 1, 1, 1, logits_eos_inf=True).tolist() == [[3]]
+
+
 def test_eos_goes_last_at_a_temperature_too():
     logits = torch.full((2, LLADA_VOCABULARY), -math.inf)
     logits[0, EOS], logits[1, 3], logits[1, 4] = 0, math.log(0.6), math.log(0.4)
