@@ -3,13 +3,17 @@ if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")  # CMake itself would ignore it in a folder that is already configured.
 elseif(NOT CMAKE_CUDA_ARCHITECTURES)
   execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
-  # PTX of the oldest target lets the driver compile for any GPU from then on that has no machine code here.
-  set(CMAKE_CUDA_ARCHITECTURES 80)
-  foreach(architecture 90 100 120)
+  set(CMAKE_CUDA_ARCHITECTURES "")
+  foreach(architecture 75 80 90 100 120)
     if(known MATCHES "sm_${architecture}([^0-9]|$)")
       list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
     endif()
   endforeach()
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real)  # The compiler lists none of them.
+  endif()
+  # PTX of the oldest target lets the driver compile for any GPU from then on that has no machine code here.
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "-real" "" AT 0)
 endif()
 enable_language(CUDA)
 

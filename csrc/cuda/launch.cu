@@ -27,8 +27,15 @@ void check(cudaError_t error, const char* what) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("mdm_kernels: ") + what + ": " + describe(error));
 }
 
-// This module has its own copy of the runtime, and the thread may be new to CUDA. The caller restores the device.
-void enter(const Queue& queue) { check(cudaSetDevice(queue.device), "cannot select the CUDA device"); }
+// This module has its own copy of the runtime, but shares the thread's context with PyTorch's. Setting the device binds
+// its primary context, which would replace one that the caller has made current. A thread with no context yet reports
+// the device that its first launch will bind. The caller restores the device.
+cudaError_t select_device(int device) {
+  int current = -1;
+  return cudaGetDevice(&current) == cudaSuccess && current == device ? cudaSuccess : cudaSetDevice(device);
+}
+
+void enter(const Queue& queue) { check(select_device(queue.device), "cannot select the CUDA device"); }
 
 struct Shape {
   int64_t blocks;
@@ -98,7 +105,7 @@ void draw_batch(const Queue& queue, const Draw& call, Batch batch) {
 }  // namespace
 
 std::string problem_with(int device) {
-  cudaError_t error = cudaSetDevice(device);
+  cudaError_t error = select_device(device);
   cudaFuncAttributes attributes;
   if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, words_kernel);
   return error == cudaSuccess ? "" : describe(error);

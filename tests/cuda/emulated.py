@@ -1,6 +1,7 @@
 """The CUDA backend on CPU tensors: its own Python, binding, launch code and kernels, built against emulator/."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.machinery
 import importlib.util
@@ -55,6 +56,7 @@ class Emulated(Cuda):
     """With few `multiprocessors` or a small `workspace_limit`, small inputs reach the launch shapes of huge ones."""
 
     fault = None
+    device_index = 0
 
     def __init__(self, multiprocessors=2, workspace_limit=Cuda.workspace_limit):
         self._native = _native(self.fault)
@@ -64,8 +66,23 @@ class Emulated(Cuda):
     def problem_with(self, device):
         return None if device.type == "cpu" else "the emulator serves CPU tensors only"
 
+    def _record(self, kind, name):
+        return kind.in_dll(ctypes.CDLL(self._native.__file__), f"emulated_{name}")
+
+    def device_changes(self):
+        """How often `cudaSetDevice` has been called."""
+        return self._record(ctypes.c_int, "device_changes").value
+
+    def shapes_of(self, call):
+        """(blocks, threads, shared bytes) of each launch that `call()` makes, of which there may be eight."""
+        launches = self._record(ctypes.c_uint, "launches")
+        launches.value = 0
+        call()
+        shapes = self._record(ctypes.c_uint * 3 * 8, "shapes")
+        return [tuple(shapes[launch]) for launch in range(launches.value)]
+
     def _guard(self, device):
         return contextlib.nullcontext()
 
     def _queue(self, device):
-        return 0, 0, self.multiprocessors
+        return self.device_index, 0, self.multiprocessors

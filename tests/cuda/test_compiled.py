@@ -15,7 +15,7 @@ from tests.cuda import builds
 
 pytestmark = pytest.mark.toolchain
 
-ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "sm_120"]
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
 KERNELS = 12
 
 
@@ -56,6 +56,36 @@ def architecture(request, extension):
             pytest.skip(f"the extension was not built for {name}")
         pytest.fail(f"nvcc knows {name}, but the default build leaves it out")
     return name
+
+
+@pytest.mark.parametrize(
+    ("known", "targets"),
+    [
+        ("sm_75 sm_80 sm_86 sm_90 sm_100 sm_103 sm_120", "75;80-real;90-real;100-real;120-real"),
+        ("sm_70 sm_75 sm_80 sm_90", "75;80-real;90-real"),
+        ("sm_80 sm_120", "80;120-real"),
+        ("", "75"),
+    ],
+)
+def test_the_default_targets_start_at_the_t4_and_the_oldest_has_ptx(tmp_path, monkeypatch, known, targets):
+    """Runs the build file up to where it would first compile, with a stand-in for nvcc that lists `known`."""
+    monkeypatch.delenv("CUDAARCHS", raising=False)
+    nvcc, script = tmp_path / "nvcc", tmp_path / "targets.cmake"
+    nvcc.write_text(f"#!/bin/sh\nprintf '%s\\n' {known}\n")
+    nvcc.chmod(0o755)
+    script.write_text(f"""
+cmake_minimum_required(VERSION 3.22)
+macro(enable_language)
+  message(STATUS "${{CMAKE_CUDA_ARCHITECTURES}}")
+  return()
+endmacro()
+include("{builds.CSRC}/cuda/CMakeLists.txt")
+""")
+    try:
+        cmake = builds.compiler("cmake")
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    assert builds.run(cmake, f"-DCMAKE_CUDA_COMPILER={nvcc}", "-P", script) == f"-- {targets}\n"
 
 
 def test_no_kernel_spills_or_keeps_an_array_in_local_memory(extension, architecture):

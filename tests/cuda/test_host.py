@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -33,8 +34,8 @@ def two_gpus(monkeypatch):
         "current_device": lambda: 0,
         "device_count": lambda: 2,
         "device": guard,
-        "get_device_name": lambda index: "Tesla T4",
-        "get_device_capability": lambda index: (7, 5),
+        "get_device_name": lambda index: "Tesla V100",
+        "get_device_capability": lambda index: (7, 0),
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 1000 + (index or 0), raising=False)
@@ -54,8 +55,8 @@ def test_a_device_without_code_is_refused_with_the_cure(two_gpus):
     backend, _ = two_gpus
     assert backend.problem_with(torch.device("cuda")) is None
     problem = backend.problem_with(torch.device("cuda:1"))
-    assert "Tesla T4: no kernel image" in problem
-    assert "CUDAARCHS=75" in problem
+    assert "Tesla V100: no kernel image" in problem
+    assert "CUDAARCHS=70" in problem
     assert backend.problem_with(torch.device("cuda:2")) == "there is no CUDA device 2"
     assert backend.problem_with(torch.device("cpu")) == "it serves CUDA tensors only"
 
@@ -103,6 +104,32 @@ def test_every_launch_is_inside_the_device_guard(two_gpus):
     backend.choose(x, 0, None, 1, STREAM)
     backend.first_hitting_step(x, logits, 0, None, 1, Law(), STREAM)
     assert launches == [[x.device]] * 5
+
+
+def test_the_device_is_set_only_when_it_differs(emulated):
+    """Each thread has a current device of its own, so a record of the last one set, kept for all, would be wrong."""
+    backend = emulated()
+    x = torch.zeros(1, 3, dtype=torch.int64)
+
+    def changes_on(*devices):
+        before = backend.device_changes()
+        for device in devices:
+            backend.device_index = device
+            assert backend._native.problem_with(device) == ""
+            backend.first_hitting_step(x, torch.zeros(1, 3, 5), 0, None, 1, Law(), STREAM)
+            backend.random_words(STREAM, Purpose.COIN, x[0])
+        return backend.device_changes() - before
+
+    def on_a_new_thread(*devices):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(changes_on, *devices).result()
+
+    assert on_a_new_thread(0, 0) == 0
+    assert on_a_new_thread(1, 1, 0, 1) == 3
+    assert on_a_new_thread(1) == 1
+    backend.device_index = 2
+    with pytest.raises(RuntimeError, match="cannot select the CUDA device: invalid device ordinal"):
+        backend.random_words(STREAM, Purpose.COIN, x[0])
 
 
 def test_a_failed_launch_raises_and_the_next_one_works(emulated):

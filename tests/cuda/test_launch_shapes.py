@@ -1,6 +1,7 @@
 """Shapes that the conformance suite's small inputs do not reach, reached by shrinking the emulated GPU."""
 
 import ctypes
+import functools
 import math
 import random
 import types
@@ -112,6 +113,19 @@ def test_every_team_width(emulated, vocabulary):
     logits[7, 0] = math.nan
     for law in [Law(), Law(gumbel=True, top_k=5, top_p=0.77), Law(top_p=0.77, drop_crossing=True)]:
         assert_is_reference(emulated(1), logits, law._replace(temperatures=temperatures), Scores.PROCESSED)
+
+
+@pytest.mark.parametrize("tiles", range(1, 13))
+def test_a_draw_from_long_rows_is_resident_at_once_on_a_t4(emulated, tiles):
+    """These grids are sized to stay on the GPU together. A T4's multiprocessor holds the least of any target's."""
+    backend, logits = emulated(1), mixed_logits(20, 1024 * tiles, torch.bfloat16)
+    for law, picks in [(Law(top_p=0.9), None), (Law(top_k=5, gumbel=True), torch.arange(20))]:
+        shapes = backend.shapes_of(functools.partial(draw, backend, logits, law, picks=picks))
+        assert len(shapes) >= 5
+        for blocks, threads, shared_bytes in shapes:
+            assert blocks <= 16
+            assert blocks * threads <= 1024
+            assert blocks * math.ceil(shared_bytes / 256) * 256 <= 64 * 1024
 
 
 def test_more_short_rows_than_the_grid_holds(emulated):

@@ -37,7 +37,23 @@ struct cudaLaunchConfig_t {
 };
 struct cudaFuncAttributes {};
 
-inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : "invalid device ordinal"; }
+// The machine has two devices.
+namespace emulator {
+inline thread_local int current_device = 0;
+}
+
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = emulator::current_device;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device > 1) return "invalid device ordinal";
+  emulator::current_device = device;
+  ++emulated_device_changes;
+  return cudaSuccess;
+}
+
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 inline const char* cudaGetErrorName(cudaError_t) { return "emulated"; }
@@ -50,6 +66,10 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
+  unsigned* const shape = emulated_shapes[emulated_launches++ % 8u];
+  shape[0] = config->gridDim.x;
+  shape[1] = config->blockDim.x;
+  shape[2] = config->dynamicSmemBytes;
   auto body = [&] { kernel(arguments...); };
   const auto call = [](void* closure) { (*static_cast<decltype(body)*>(closure))(); };
   return emulator::run(config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes, call, &body);

@@ -17,6 +17,9 @@ __attribute__((weak)) void __tsan_acquire(void* address);
 __attribute__((weak)) void __tsan_release(void* address);
 }
 
+int emulated_device_changes;
+unsigned emulated_launches, emulated_shapes[8][3];
+
 namespace emulator {
 
 Index thread_index, block_index, block_size, grid_size;

@@ -4,6 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 
+// Tests read these through ctypes, to see what the host has asked for.
+extern "C" {
+#pragma GCC visibility push(default)
+extern int emulated_device_changes;
+extern unsigned emulated_launches;
+extern unsigned emulated_shapes[8][3];  // The blocks, threads and shared bytes of launch n are in row n % 8.
+#pragma GCC visibility pop
+}
+
 namespace emulator {
 
 struct Index {
