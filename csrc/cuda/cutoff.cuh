@@ -2,7 +2,7 @@
 //
 // Values have integer keys in the same order. Each pass over the row, which stays in L2, counts or weighs the tokens in
 // 16 ranges of keys and keeps the range where the sum from the top crosses the target. Each thread has its own bins,
-// so there are no atomics, and sums are the same on every run.
+// so there are no atomics, and sums are the same on every run. Counts are integers, as float64 is slow on most GPUs.
 #pragma once
 
 #include <type_traits>
@@ -61,9 +61,7 @@ class CutoffSearch {
         row_(call, batch.first + i),
         tiles_(batch.tiles),
         keys_(call.rows.format),
-        weigher_{batch.temperature_of(call, i), call.law.weights},
-        bins_(dynamic_shared<double>()),
-        totals_(bins_ + kBins * blockDim.x) {}
+        weigher_{batch.temperature_of(call, i), call.law.weights} {}
 
   // The same in every thread: the cutoff, or NaN if float32 cannot be sure of it.
   MDM_DEVICE double find() {
@@ -74,13 +72,12 @@ class CutoffSearch {
 
     const Key lowest = law_.weights ? 0 : keys_.lowest_finite();
     Key kept = lowest;  // The least key that stays.
-#pragma unroll 1
-    for (int by_mass = law_.top_k == 0; by_mass <= (law_.top_p < 1); ++by_mass) {
+    if (law_.top_k > 0) kept = top_k_key(least_of_top_k > nothing(law_) ? keys_.of(least_of_top_k) : lowest);
+    if (law_.top_p < 1) {
       Key low = law_.top_p_first ? lowest : kept;
-      if (!by_mass && least_of_top_k > nothing(law_)) low = keys_.of(least_of_top_k);
-      if (!narrow(low, by_mass)) return NAN;
-      if (by_mass && law_.drop_crossing && low < keys_.of(top_)) ++low;
-      kept = low > kept ? low : kept;
+      if (!raise_to_top_p(low)) return NAN;
+      if (law_.drop_crossing && low < keys_.of(top_)) ++low;
+      kept = max(kept, low);
     }
     const double cutoff = keys_.value(kept);
     return law_.min_p > 0 ? fmax(cutoff, min_p_cutoff(law_, weigher_.temperature.value, top_)) : cutoff;
@@ -118,13 +115,18 @@ class CutoffSearch {
     return team_max(floor);
   }
 
-  // Fills `totals_` for the keys from `high` down to `low`, 2^shift to a bin. Bit b of `live` says that this warp's
-  // tiles b, b + 32, ... may hold such keys. Late passes read few tiles, and so do all but the first in a peaked row.
-  MDM_DEVICE void tally(Key low, Key high, int shift, bool by_mass, unsigned& live) const {
-    double* const own = bins_ + threadIdx.x;
+  // Returns each bin's count of tokens if Amount is int, or its mass if Amount is double. The bins take the keys from
+  // `high` down to `low`, 2^shift to a bin. Bit b of `live` says that this warp's tiles b, b + 32, ... may hold such
+  // keys. Late passes read few tiles, and so do all but the first in a peaked row.
+  template <class Amount>
+  MDM_DEVICE const Amount* tally(Key low, Key high, int shift, unsigned& live) const {
+    Amount* const bins = dynamic_shared<Amount>();  // [kBins, threads].
+    // Past the bins of either type, since a warp may start the next pass while another still reads these.
+    Amount* const totals = reinterpret_cast<Amount*>(dynamic_shared<double>() + kBins * blockDim.x);
+    Amount* const own = bins + threadIdx.x;
     for (int bin = 0; bin < kBins; ++bin) own[bin * blockDim.x] = 0;
     const Real least = keys_.value(low), most = keys_.value(high);
-    const auto frame = weigher_.frame(top_);
+    [[maybe_unused]] const auto frame = weigher_.frame(top_);
     unsigned still_live = 0;
 #pragma unroll 1
     for (int index = warp_in_block(), turn = 0; index < tiles_; index += warps_in_block(), turn = (turn + 1) % 32) {
@@ -136,8 +138,8 @@ class CutoffSearch {
         for (int k = 0; k < kGroup; ++k) any |= x[k] >= least && x[k] <= most;
         if (!any) return;
         hit = true;
-        double amounts[kGroup] = {1, 1, 1, 1, 1, 1, 1, 1};
-        if (by_mass) weigher_.weigh_each(x, frame, amounts);
+        Amount amounts[kGroup] = {1, 1, 1, 1, 1, 1, 1, 1};
+        if constexpr (std::is_same_v<Amount, double>) weigher_.weigh_each(x, frame, amounts);
 #pragma unroll
         for (int k = 0; k < kGroup; ++k) {
           const Distance depth = static_cast<Distance>(high) - static_cast<Distance>(keys_.of(x[k]));
@@ -149,39 +151,65 @@ class CutoffSearch {
     live = still_live;
     __syncthreads();
     for (int bin = warp_in_block(); bin < kBins; bin += warps_in_block()) {
-      double sum = 0;
-      for (unsigned thread = lane(); thread < blockDim.x; thread += kLanes) sum += bins_[bin * blockDim.x + thread];
+      Amount sum = 0;
+      for (unsigned thread = lane(); thread < blockDim.x; thread += kLanes) sum += bins[bin * blockDim.x + thread];
       sum = team_sum(sum);
-      if (lane() == 0) totals_[bin] = sum;
+      if (lane() == 0) totals[bin] = sum;
     }
     __syncthreads();
+    return totals;
   }
 
-  // Raises `low` to the key at which the count from the top reaches top_k, or the mass crosses top_p of all the mass
-  // from `low` up. Returns whether that is certain.
-  MDM_DEVICE bool narrow(Key& low, bool by_mass) const {
+  // Narrows the keys from the top's down to `low` to one. After each pass, `choose(totals)` names the bin to keep.
+  template <class Amount, class Choose>
+  MDM_DEVICE Key narrow(Key low, Choose choose) const {
     Key high = keys_.of(top_);
     unsigned live = ~0u;
-    double total = -1, target = law_.top_k - 0.5;
-    Crossing crossing;
     int shift;
     do {
       const Distance range = static_cast<Distance>(high) - static_cast<Distance>(low);
       shift = max(bit_width(range) - kBinBits, 0);
-      tally(low, high, shift, by_mass, live);
-      const double amount[] = {lane() < kBins ? totals_[lane()] : 0};
-      if (by_mass && total < 0) {
-        total = team_sum(amount[0]);
+      const int bin = choose(tally<Amount>(low, high, shift, live));
+      const Distance skipped = static_cast<Distance>(bin) << shift;
+      const Distance width = (Distance{1} << shift) - 1;
+      high = static_cast<Key>(static_cast<Distance>(high) - skipped);
+      if (range - skipped > width) low = high - static_cast<Key>(width);
+    } while (shift > 0);
+    return low;
+  }
+
+  // The key at which the count from the top reaches top_k. If fewer tokens lie from `low` up, the least of theirs.
+  MDM_DEVICE Key top_k_key(Key low) const {
+    int above = 0;  // The tokens above the keys that remain.
+    return narrow<int>(low, [&](const int* counts) {
+      int chosen = 0;
+#pragma unroll 1
+      for (int bin = 0, passed = above; bin < kBins && passed < law_.top_k; passed += counts[bin], ++bin) {
+        if (counts[bin] == 0) continue;
+        chosen = bin;
+        above = passed;
+      }
+      return chosen;
+    });
+  }
+
+  // Raises `low` to the key at which the mass from the top crosses top_p of all the mass from `low` up. Returns whether
+  // that is certain.
+  MDM_DEVICE bool raise_to_top_p(Key& low) const {
+    double total = -1, target = 0;
+    Crossing crossing;
+    low = narrow<double>(low, [&](const double* masses) {
+      const double mass[] = {lane() < kBins ? masses[lane()] : 0};
+      if (total < 0) {
+        total = team_sum(mass[0]);
         // To keep the token that reaches the target is to look for the one that exceeds the float just below it.
         target = law_.top_p * total * (law_.drop_crossing ? 1 : 1 - 0x1p-53);
       }
       crossing = {-1, 0, 0, false, crossing.before};
-      crossing.advance(amount, lane(), target);
-      const Distance skipped = static_cast<Distance>(crossing.index) << shift, width = (Distance{1} << shift) - 1;
-      high = static_cast<Key>(static_cast<Distance>(high) - skipped);
-      if (range - skipped > width) low = high - static_cast<Key>(width);
-    } while (shift > 0);
-    if (!kCoarse || !by_mass) return true;
+      crossing.advance(mass, lane(), target);
+      return crossing.index;
+    });
+    if (!kCoarse) return true;
 
     const auto margin = [&](double above) {
       return kWeightError * ((1 - law_.top_p) * above + law_.top_p * (total - above)) + kErrorFloor * total;
@@ -195,8 +223,6 @@ class CutoffSearch {
   const int tiles_;
   const Keys<Real> keys_;
   const Weigher<Real> weigher_;
-  double* const bins_;    // [kBins, threads].
-  double* const totals_;  // [kBins].
   Real top_;
 };
 

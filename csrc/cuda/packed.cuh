@@ -95,22 +95,45 @@ class PackedRow {
     }
   }
 
-  // A token stays if the count, or the mass, that lies above it leaves room.
+  // A token stays if fewer than top_k lie above it. Keys and counts are integers, as float64 is slow on most GPUs.
+  MDM_DEVICE double top_k_cutoff() const {
+    const Keys<double> keys(Format::kFloat64);
+    int64_t own[kGroup];
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) own[k] = keys.of(x_[k]);
+    int above[kGroup] = {};
+#pragma unroll 1
+    for (int source = 0; source * kGroup < call_.rows.vocabulary; ++source) {
+#pragma unroll
+      for (int j = 0; j < kGroup; ++j) {
+        const int64_t key = __shfl_sync(kAllLanes, own[j], source, width_);
+#pragma unroll
+        for (int k = 0; k < kGroup; ++k) above[k] += key > own[k];
+      }
+    }
+    int64_t least = keys.of(top_);
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) least = above[k] < call_.law.top_k ? min(least, own[k]) : least;
+    return keys.value(team_min(least, width_));
+  }
+
+  // A token stays if the mass above it leaves room. Tokens below `floor` have no mass.
+  MDM_DEVICE double top_p_cutoff(const double (&weights)[kGroup], double floor) const {
+    const bool drop = call_.law.drop_crossing;
+    double amounts[kGroup], above[kGroup], least = top_;
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) amounts[k] = x_[k] >= floor ? weights[k] : 0;
+    const double room = call_.law.top_p * total(amounts);
+    sum_above(amounts, drop, above);
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) least = (drop ? above[k] <= room : above[k] < room) ? fmin(least, x_[k]) : least;
+    return -team_max(-least, width_);
+  }
+
   MDM_DEVICE double find_cutoff(const double (&weights)[kGroup]) const {
     const Law& law = call_.law;
-    double cutoff = -kInfinity;
-#pragma unroll 1
-    for (int by_mass = law.top_k == 0; by_mass <= (law.top_p < 1); ++by_mass) {
-      double amounts[kGroup], above[kGroup], least = top_;
-#pragma unroll
-      for (int k = 0; k < kGroup; ++k) amounts[k] = !by_mass ? 1 : law.top_p_first || x_[k] >= cutoff ? weights[k] : 0;
-      const bool drop = by_mass && law.drop_crossing;
-      const double room = by_mass ? law.top_p * total(amounts) : law.top_k;
-      sum_above(amounts, drop, above);
-#pragma unroll
-      for (int k = 0; k < kGroup; ++k) least = (drop ? above[k] <= room : above[k] < room) ? fmin(least, x_[k]) : least;
-      cutoff = fmax(cutoff, -team_max(-least, width_));
-    }
+    double cutoff = law.top_k > 0 ? top_k_cutoff() : -kInfinity;
+    if (law.top_p < 1) cutoff = fmax(cutoff, top_p_cutoff(weights, law.top_p_first ? -kInfinity : cutoff));
     return law.min_p > 0 ? fmax(cutoff, min_p_cutoff(law, weigher_.temperature.value, top_)) : cutoff;
   }
 

@@ -36,8 +36,9 @@ MDM_DEVICE T team_sum(T value, int width = kLanes) {
   return team_reduce(value, width, [](T a, T b) { return a + b; });
 }
 
-MDM_DEVICE int team_min(int value, int width = kLanes) {
-  return team_reduce(value, width, [](int a, int b) { return min(a, b); });
+template <class Integer>
+MDM_DEVICE Integer team_min(Integer value, int width = kLanes) {
+  return team_reduce(value, width, [](Integer a, Integer b) { return min(a, b); });
 }
 
 // No value may be NaN.

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.toolchain
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
 KERNELS = 12
+FLOAT64 = ("DADD", "DMUL", "DFMA", "DSETP", "F2F")
 
 
 def fresh_extension():
@@ -100,9 +101,23 @@ def test_hot_loops_have_wide_loads_and_little_float64(extension, architecture):
     for (name, size, _), opcodes in cuda_instructions.hot_loops(extension, architecture).items():
         assert opcodes["LDG.128"] * 16 >= LOGITS_PER_LANE * size
         assert opcodes["LDG"] == 0
-        assert sum(opcodes[opcode] for opcode in ("DADD", "DMUL", "DFMA", "DSETP", "F2F")) < LOGITS_PER_LANE / 2
+        assert sum(opcodes[opcode] for opcode in FLOAT64) < LOGITS_PER_LANE / 2
         if architecture == "sm_90" and (name, size) != ("Gumbel, scored", 2):
             assert opcodes.total() / LOGITS_PER_LANE < size * H100_INSTRUCTIONS_PER_BYTE
+
+
+def blocks_without_float64(extension, architecture, kernel):
+    (name,) = set(re.findall(rf"Function (\w*{kernel}\w+)", cuobjdump("-res-usage", extension)))
+    blocks = cuda_instructions.parse(cuobjdump("-sass", "-arch", architecture, "-fun", name, extension))
+    return [block.opcodes for block in blocks.values() if not any(block.opcodes[opcode] for opcode in FLOAT64)]
+
+
+def test_top_k_is_counted_with_no_float64(extension, architecture):
+    """A long row adds to a bin in shared memory for each value of a tile. A short one compares 8 values with 8."""
+    long_rows = blocks_without_float64(extension, architecture, "cutoff_kernelIf")
+    assert sum(min(opcodes["LDS"], opcodes["STS"]) for opcodes in long_rows) >= LOGITS_PER_LANE
+    short_rows = blocks_without_float64(extension, architecture, "packed_kernel")
+    assert any(opcodes["SHFL"] >= 8 and opcodes["ISETP"] >= 64 for opcodes in short_rows)
 
 
 def parameter_loads(ptx):

@@ -1,5 +1,7 @@
 """The search for a cutoff ends on the very value, however its last range of keys falls."""
 
+import math
+
 import pytest
 import torch
 
@@ -28,3 +30,16 @@ def test_a_crowd_one_step_below_the_cutoff_is_dropped(emulated, dtype, crowd, la
     logits = (bits + steps if crowd > 0 else bits - steps).view(dtype)
     drawn = assert_is_reference(emulated(), logits, law, Scores.PROCESSED)
     assert drawn.tokens.max() < 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [30, 1100])
+def test_top_k_counts_ties_both_zeros_and_rows_with_too_few_tokens(emulated, vocabulary, dtype):
+    """Catches a count that is one off at the end of a bin, and keys that part zero from minus zero."""
+    values = torch.tensor([3.0, 1.0, 1.0, 0.0, -0.0, -0.0, -1e-4, -1.0, -2.0, -2.0])
+    logits = torch.full((6, vocabulary), -math.inf, dtype=dtype)
+    for row in range(6):
+        places = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(row))
+        logits[row, places[row:10]] = values[row:].to(dtype)
+    for top_k in range(1, 12):
+        assert_is_reference(emulated(), logits, Law(top_k=top_k), Scores.PROCESSED)
