@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mdm_kernels import _files
 from mdm_kernels._extras import require
 from mdm_kernels.analysis import Scorer, _plots, _sweep
 from mdm_kernels.analysis._sweep import Record, Sweep
@@ -22,6 +23,9 @@ from mdm_kernels.cli._live_text import harmless
 from mdm_kernels.models import TextModel
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_MOST_SAMPLES = 2**22  # Every sample's text stays in memory.
+_MOST_BATCH_TOKENS = 2**16
+_DEFAULT_BATCH_SIZE = 16
 #: Flags that may change when a run resumes: they pick points, or leave the law of a sample alone.
 _FREE_FLAGS = frozenset(
     {"steps", "temperature", "gumbel_cap", "samples", "batch_size", "device", "backend", "trust_remote_code"}
@@ -35,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=_listed(count), metavar="N,N,...", help="default: one per token")
     add("--temperature", type=_listed(_values.number(0)), metavar="T,T,...", help="default: 1")
     add("--samples", type=_values.integer(2), default=64, metavar="N", help="at each point (default: 64)")
-    add("--batch-size", type=count, default=16, metavar="N", help="samples between saves (default: 16)")
+    add(
+        "--batch-size", type=count, default=_DEFAULT_BATCH_SIZE, metavar="N", help="samples between saves (default: 16)"
+    )
     add("--seed", type=_values.seed, default=0, help="default: 0")
     add("--scorer", default=PAPER_SCORER, metavar="NAME", help=f"a causal LM (default: {PAPER_SCORER})")
 
@@ -58,13 +64,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     plot = _plot_path(args)
-    tqdm = require("tqdm.auto", "analysis").tqdm
-    for needed in ("matplotlib", "scipy"):  # Fail now, and not after the sampling.
+    keys = _keys(args)
+    for needed in ("tqdm", "matplotlib", "scipy"):  # Fail now, and not after the sampling.
         require(needed, "analysis")
-    prompts, model = _prompts(args), _sampling.load_model(args)
+    with _files.exclusive(args.out, "--out"), _files.exclusive(plot, "--plot"):
+        _evaluate(args, keys, plot)
+
+
+def _evaluate(args: argparse.Namespace, keys: list[Record], plot: Path) -> None:
+    prompts = _prompts(args)
+    model = _sampling.load_model(args)
     starts = [_start(model, place, text, args.length) for place, text in prompts]
-    grid = itertools.product(args.steps or [None], args.temperature or [1.0])
-    keys = [{"steps": steps, "temperature": temperature, "gumbel_cap": args.gumbel_cap} for steps, temperature in grid]
     options = [_sampling.generate_options(args, model, **key) for key in keys]
     sweep = Sweep(args.out, _settings(args, model, [text for _, text in prompts]), overwrite=args.overwrite)
     if not all(_is_key(point["key"]) for point in sweep.points):
@@ -72,20 +82,49 @@ def run(args: argparse.Namespace) -> None:
     if args.gumbel_cap is not None:
         print(f"BIASED sampling: the Gumbel noise is capped at {args.gumbel_cap:g}", file=sys.stderr)
 
-    total, done = len(keys) * args.samples, sum(min(args.samples, len(sweep.samples(key))) for key in keys)
-    if done < total:
-        scorer = Scorer.from_pretrained(args.scorer, device=args.device, trust_remote_code=args.trust_remote_code)
-        interval = 0.1 if sys.stderr.isatty() else 30  # A log gets a line now and then.
-        with tqdm(total=total, initial=done, unit="sample", disable=args.quiet, mininterval=interval) as bar:
-            for key, keywords in zip(keys, options, strict=True):
-                for indices in sweep.missing(key, args.samples, args.batch_size):
-                    sweep.add(key, _samples(args, model, scorer, starts, indices, keywords))
-                    bar.update(len(indices))
-    print(_table(sweep.points))
+    total = len(keys) * args.samples
+    done = sum(min(args.samples, len(sweep.samples(key))) for key in keys)
+    with sweep.journaling():
+        if done < total:
+            scorer = Scorer.from_pretrained(args.scorer, device=args.device, trust_remote_code=args.trust_remote_code)
+            batch_size = _batch_size(args, starts)
+            with _progress_bar(total, done, args.quiet) as bar:
+                for key, keywords in zip(keys, options, strict=True):
+                    for indices in sweep.missing(key, args.samples, batch_size):
+                        sweep.add(key, _samples(args, model, scorer, starts, indices, keywords))
+                        bar.update(len(indices))
+    points = sweep.points
+    print(_table(points))
     title = f"{model.name}, {args.sampler.replace('_', ' ')}, scored by {args.scorer}. Bars: 95% intervals."
-    _plots.save(_plots.trade_off(*_curves(sweep.points), harmless(title)), plot)
+    _plots.save(_plots.trade_off(*_curves(points), harmless(title)), plot)
     if not args.quiet:
         print(harmless(f"{total - done:,} new samples. Results: {args.out}. Plot: {plot}"), file=sys.stderr)
+
+
+def _keys(args: argparse.Namespace) -> list[Record]:
+    """What sets each point of the sweep apart."""
+    axes = args.steps or [None], args.temperature or [1.0]
+    points = math.prod(map(len, axes))
+    if points * args.samples > _MOST_SAMPLES:
+        raise ValueError(
+            f"--samples {args.samples} at {points:,} point{'s' * (points > 1)} is more than the {_MOST_SAMPLES:,} "
+            "samples that one run can hold: ask for fewer, or split them among files by --seed"
+        )
+    grid = itertools.product(*axes)
+    return [{"steps": steps, "temperature": temperature, "gumbel_cap": args.gumbel_cap} for steps, temperature in grid]
+
+
+def _batch_size(args: argparse.Namespace, starts: list[Tensor]) -> int:
+    most = max(_DEFAULT_BATCH_SIZE, _MOST_BATCH_TOKENS // max(map(len, starts)))
+    if min(args.batch_size, args.samples) > most and not args.quiet:
+        print(f"--batch-size is held to {most:,}, to bound the memory", file=sys.stderr)
+    return min(args.batch_size, most)
+
+
+def _progress_bar(total: int, done: int, quiet: bool) -> Any:
+    interval = 0.1 if sys.stderr.isatty() else 30  # A log gets a line now and then.
+    tqdm = require("tqdm.auto", "analysis").tqdm
+    return tqdm(total=total, initial=done, unit="sample", disable=quiet, mininterval=interval)
 
 
 def _samples(
@@ -144,7 +183,7 @@ def _plot_path(args: argparse.Namespace) -> Path:
     plot: Path = args.plot or args.out.with_suffix(".png")
     if plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"--plot must end in {', '.join(_PLOT_SUFFIXES)}, got {plot}")
-    if plot.resolve() == args.out.resolve():
+    if _files.destination(plot) == _files.destination(args.out):
         raise ValueError(f"the plot would replace the results in {args.out}: give --out a name that ends in .json")
     return plot
 

@@ -1,12 +1,17 @@
 import json
+import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
 import mdm_kernels as mk
 from mdm_kernels.analysis import _plots
 from mdm_kernels.analysis._sweep import Sweep
+from mdm_kernels.models import TextModel
 from tests.analysis.scorers import save_tiny_scorer
-from tests.models.samples import TINY, command, copy_of_tiny, refusal, tiny_mdm
+from tests.models.samples import ROOT, TINY, command, copy_of_tiny, refusal, tiny_mdm
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +80,85 @@ def test_a_killed_run_resumes_to_the_same_samples(capsys, words, out, figures, m
     assert texts(out) == whole
 
 
+KILLED_AFTER_SEVEN = """
+import os, signal, sys
+from mdm_kernels.analysis._sweep import Sweep
+from mdm_kernels.cli import main
+
+def add_or_die(self, key, samples, add=Sweep.add):
+    add(self, key, samples)
+    if len(self.samples(key)) == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Sweep.add = add_or_die
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_sigkill_loses_no_batch_and_leaves_no_claim_or_litter(capsys, words, out, figures):
+    words += ["--samples", 9, "--batch-size", 1]
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_SEVEN, *map(str, words)], cwd=ROOT, capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert "2 new samples" in command(capsys, *words)[2]
+    assert os.listdir(out.parent) == [out.name]
+    resumed = texts(out)
+    command(capsys, *words, "--overwrite")
+    assert texts(out) == resumed
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+@pytest.mark.parametrize("shared", ["--out", "--out through a link", "--plot"])
+def test_a_second_run_on_the_same_output_is_refused_at_once(capsys, words, out, figures, monkeypatch, tmp_path, shared):
+    (tmp_path / "link.json").symlink_to(out)
+    rival = {
+        "--out": ["--overwrite"],
+        "--out through a link": ["--out", tmp_path / "link.json"],
+        "--plot": ["--out", out.with_suffix(".txt")],
+    }[shared]
+    generate, refusals = TextModel.generate, []
+
+    def generate_beside_a_rival(*arguments, **options):
+        monkeypatch.setattr(TextModel, "generate", generate)
+        capsys.readouterr()
+        refusals.append(refusal(capsys, *words, "--temperature", 2, *rival))
+        return generate(*arguments, **options)
+
+    monkeypatch.setattr(TextModel, "generate", generate_beside_a_rival)
+    assert command(capsys, *words)[0] == 0
+    assert "another run is writing" in refusals[0] and shared.split()[0] in refusals[0]
+    assert command(capsys, *words, "--temperature", 2)[0] == 0
+    assert [(point["key"]["temperature"], point["count"]) for point in points(out)] == [(1, 4), (2, 4)]
+
+
+def test_saving_is_linear_in_the_samples(capsys, words, out, figures, monkeypatch):
+    dumps, sizes = json.dumps, []
+
+    def measured_dumps(*arguments, **options):
+        text = dumps(*arguments, **options)
+        sizes.append(len(text) if '"loss"' in text else 0)
+        return text
+
+    monkeypatch.setattr(json, "dumps", measured_dumps)
+    assert command(capsys, *words, "--samples", 60, "--batch-size", 1, "--steps", 1)[0] == 0
+    assert points(out)[0]["count"] == 60
+    assert out.stat().st_size <= sum(sizes) < 5 * out.stat().st_size  # Writing it whole each time takes 30 times.
+
+
+def test_a_huge_batch_is_split(capsys, words, figures, monkeypatch):
+    assert command(capsys, *words, "--batch-size", 2 * 10**9)[0] == 0
+    sizes = []
+
+    def note_and_stop(model, x, **options):
+        sizes.append(len(x))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(TextModel, "generate", note_and_stop)
+    err = command(capsys, *words, "--batch-size", 2 * 10**9, "--samples", 10**5)[2]
+    assert sizes == [2**16 // 6]
+    assert "--batch-size is held to 10,922" in err
+
+
 def test_a_capped_run_joins_the_plot_and_is_labelled_as_biased(capsys, words, out, figures):
     words += ["--steps", "2,8", "--sampler", "ancestral"]
     command(capsys, *words)
@@ -138,6 +222,10 @@ def test_prompts_from_a_file_take_turns_and_a_dollar_in_a_name_is_text(capsys, w
     [
         (["--steps", "4,,8"], "--steps"),
         (["--samples", 1], "--samples"),
+        (["--samples", 2 * 10**9], "samples that one run can hold"),
+        (["--samples", 2**21, "--steps", "1,2", "--temperature", "1,2"], "at 4 points"),
+        (["--steps", 2 * 10**9], "steps must be at most"),
+        (["--length", 2 * 10**9], "new tokens"),
         (["--plot", "plot.txt"], "--plot must end"),
         (["--out", "same.png"], "would replace"),
         (["--out", "."], "is a folder"),
@@ -146,6 +234,7 @@ def test_prompts_from_a_file_take_turns_and_a_dollar_in_a_name_is_text(capsys, w
         (["--length", 10**6], "new tokens"),
     ],
 )
-def test_a_usage_error_is_one_line_and_writes_nothing(capsys, words, out, more, cause):
+def test_a_usage_error_is_one_line_and_writes_nothing(capsys, words, out, more, cause, monkeypatch):
+    monkeypatch.setattr(TextModel, "generate", lambda *_, **__: pytest.fail("it began to sample"))
     assert cause in refusal(capsys, *words, *more)
     assert not out.parent.exists()
