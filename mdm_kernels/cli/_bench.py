@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,14 +11,16 @@ from pathlib import Path
 
 import torch
 
-from mdm_kernels import backends
-from mdm_kernels._bench import cell, inputs, machine, peers, report
+from mdm_kernels import _files, backends
+from mdm_kernels._bench import cell, inputs, machine, memory, peers, report
 from mdm_kernels._extras import require
 from mdm_kernels.backends._interface import MAX_VOCABULARY
 from mdm_kernels.cli import _values
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _PLOTS = (".png", ".svg", ".pdf")
+_BYTES_PER_ROW = 128  # Its tokens, scores and seeds, and what the checks make of them. It counts when V is small.
+_BYTES_PER_ID = 192  # Making and checking the few distinct rows. It counts when V is huge.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """The status is 1 if one of our kernels failed or differed from the reference."""
     _check(args)
+    with contextlib.ExitStack() as claims:
+        for flag, path in (("--json", args.json), ("--plot", args.plot)):
+            if path:
+                claims.enter_context(_files.exclusive(path, flag))
+                _check_writable(path)
+        return _measure(args)
+
+
+def _measure(args: argparse.Namespace) -> int:
     device = torch.empty(0, device=args.device).device  # With its index.
     if args.threads:
         torch.set_num_threads(args.threads)
@@ -84,14 +96,28 @@ def _check(args: argparse.Namespace) -> None:
         if args.plot.suffix.lower() not in _PLOTS:
             raise ValueError(f"--plot must end in one of {', '.join(_PLOTS)}, got {args.plot}")
         require("matplotlib", "bench")
-    paths = [path.resolve() for path in (args.logits, args.json, args.plot) if path]
+    paths = [os.path.realpath(path) for path in (args.logits, args.json, args.plot) if path]
     if len(set(paths)) < len(paths):
         raise ValueError("--logits, --json and --plot must name different files")
-    for path in filter(None, (args.json, args.plot)):
-        if path.is_dir():
-            raise IsADirectoryError(f"{path} is a folder, expected a file name")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def _check_writable(path: Path) -> None:
+    if path.is_file() or not path.exists():  # A pipe or a device is written in place.
+        tempfile.TemporaryFile(dir=_files.destination(path).parent).close()
+
+
+def _check_fit(args: argparse.Namespace, vocabulary: int, device: torch.device) -> None:
+    """Refuse the largest combination now. Overcommitted memory would end in a kill, not in an error."""
+    rows = max(args.rows)
+    itemsize = max(getattr(torch, dtype).itemsize for dtype in args.dtype)
+    working = rows * _BYTES_PER_ROW + vocabulary * _BYTES_PER_ID
+    needs = {torch.device("cpu"): working, device: working + rows * vocabulary * itemsize}
+    for place, needed in needs.items():
+        if needed > (free := memory.available(place)):
+            raise MemoryError(
+                f"--rows {rows} of {vocabulary:,} logits need {needed / 2**30:,.1f} GiB on {place}, and "
+                f"{free / 2**30:,.1f} GiB is free"
+            )
 
 
 def _banks(args: argparse.Namespace, device: torch.device) -> Iterator[inputs.Bank]:
@@ -100,8 +126,12 @@ def _banks(args: argparse.Namespace, device: torch.device) -> Iterator[inputs.Ba
     elif args.model:
         sources = iter([(args.model, inputs.from_model(args.model, device))])
     else:
-        shapes = itertools.product(args.vocab or [50_257], args.distribution or ["zipf"])
+        vocabularies = args.vocab or [50_257]
+        _check_fit(args, max(vocabularies), device)
+        shapes = itertools.product(vocabularies, args.distribution or ["zipf"])
         sources = ((name, inputs.synthetic(name, vocabulary)) for vocabulary, name in shapes)
     for name, logits in sources:
+        if args.logits or args.model:
+            _check_fit(args, logits.shape[1], device)
         for dtype in args.dtype:
             yield inputs.Bank(name, logits, getattr(torch, dtype))

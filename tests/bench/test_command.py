@@ -1,6 +1,8 @@
 """`mdm-kernels bench`, as a user runs it."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import mdm_kernels as mk
-from mdm_kernels._bench import inputs, peers, report
+from mdm_kernels._bench import cell, inputs, memory, peers, report
 from mdm_kernels.cli import main
 
 
@@ -102,6 +104,41 @@ def test_bad_input_gets_one_clear_line_before_any_timing(words, message, tmp_pat
     assert bench(*words) == 2
     printed = capsys.readouterr()
     assert message in printed.err and printed.err.count("\n") == 1 and not printed.out
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--rows", 2 * 10**9, "--vocab", 1],  # The logits fit, and their tokens do not.
+        ["--rows", 4, 2 * 10**9, "--vocab", 33],
+        ["--rows", 4, 2 * 10**9, "--logits", "rows.npy"],
+        ["--rows", 1, "--vocab", 33, 2**26],
+    ],
+)
+def test_a_size_that_cannot_fit_is_refused_before_anything_is_made(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("rows.npy", np.zeros((2, 3)))
+    monkeypatch.setattr(memory, "available", lambda device: 8 * 2**30)
+    monkeypatch.setattr(inputs, "Bank", lambda *_: pytest.fail("it began to make the logits"))
+    assert bench(*words) == 2
+    assert "8.0 GiB is free" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+@pytest.mark.parametrize(("flag", "name"), [("--json", "out.json"), ("--plot", "out.svg")])
+def test_a_second_run_on_the_same_output_is_refused(flag, name, tmp_path, monkeypatch, capsys):
+    measure, statuses = cell.measure, []
+
+    def measure_beside_a_rival(*arguments):
+        monkeypatch.setattr(cell, "measure", measure)
+        statuses.append(bench("--vocab", 5, flag, tmp_path / name))
+        return measure(*arguments)
+
+    monkeypatch.setattr(cell, "measure", measure_beside_a_rival)
+    statuses.append(bench("--vocab", 33, flag, tmp_path / name))
+    assert statuses == [2, 0]
+    assert f"another run is writing {tmp_path / name}" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == [name]
 
 
 def test_newer_and_foreign_results_are_refused(tmp_path):
