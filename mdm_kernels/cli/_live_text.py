@@ -27,7 +27,7 @@ def wrap(text: str, width: int) -> list[str]:
     lines = []
     for paragraph in text.expandtabs().split("\n"):
         line, used = "", 0
-        for word in re.findall(r" *[^ ]+", paragraph):
+        for word in re.findall(r" *[^ ]+", paragraph.rstrip(" ")):  # Trailing spaces would make it quadratic.
             for part in word if _cells(word) > width else [word]:
                 if used + _cells(part) > width:
                     lines.append(line)

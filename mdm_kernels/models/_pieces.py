@@ -1,7 +1,9 @@
 """The tokenizer of the checkpoints that we train: a list of pieces, applied by longest match."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import concurrent.futures
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from mdm_kernels import _files
@@ -10,8 +12,11 @@ from mdm_kernels.models import _checkpoint
 
 BYTES = 256
 _VERSION = 1
-_WORD = r" ?[\w]+| ?[^\s\w]+|\s"
+_LONGEST_WORD = 256  # Merging is quadratic in a word's length, so a longer run, such as DNA, is cut into words.
+_WORD = rf" ?\w{{1,{_LONGEST_WORD}}}| ?[^\s\w]{{1,{_LONGEST_WORD}}}|\s"
 _LONGEST_PIECE = 24
+_INDEXED_BYTES = 32  # Listing a piece's prefixes is quadratic too, so it stops here.
+_COUNTED_AT_ONCE = 2**20
 
 
 class Pieces:
@@ -20,9 +25,15 @@ class Pieces:
     def __init__(self, pieces: Sequence[str]) -> None:
         self.pieces = list(pieces)
         self._spellings = [bytes([byte]) for byte in range(BYTES)] + [piece.encode() for piece in pieces]
+        ids = {spelling: index for index, spelling in enumerate(self._spellings)}
         # Every prefix of a piece has an entry, -1 if it is no piece itself, so a match stops as soon as it can.
-        self._ids = {spelling[:end]: -1 for spelling in self._spellings for end in range(1, len(spelling))}
-        self._ids.update({spelling: index for index, spelling in enumerate(self._spellings)})
+        self._ids = {spelling[:end]: -1 for spelling in ids for end in range(1, min(len(spelling), _INDEXED_BYTES + 1))}
+        self._long_ids: dict[bytes, list[int]] = {}  # By their indexed prefix, the longest first.
+        for spelling in sorted(ids, key=len, reverse=True):
+            if len(spelling) <= _INDEXED_BYTES:
+                self._ids[spelling] = ids[spelling]
+            else:
+                self._long_ids.setdefault(spelling[:_INDEXED_BYTES], []).append(ids[spelling])
 
     def __len__(self) -> int:
         return len(self._spellings)
@@ -33,6 +44,9 @@ class Pieces:
             best, end = data[start], start + 2
             while end <= len(data) and (found := self._ids.get(data[start:end])) is not None:
                 best, end = best if found < 0 else found, end + 1
+            if end - start > _INDEXED_BYTES:
+                longer = self._long_ids.get(data[start : start + _INDEXED_BYTES], ())
+                best = next((index for index in longer if data.startswith(self._spellings[index], start)), best)
             ids.append(best)
             start += len(self._spellings[best])
         return ids
@@ -45,7 +59,9 @@ class Pieces:
         """At most `size` ids, bytes included, by byte-pair merges within words."""
         tokenizers = require("tokenizers", "models")
         room = size - BYTES
-        counts = collections.Counter(text)
+        counts: collections.Counter[str] = collections.Counter()
+        for start in range(0, len(text), _COUNTED_AT_ONCE):  # Ctrl-C is heard between the parts.
+            counts.update(text[start : start + _COUNTED_AT_ONCE])
         wide = [character for character, _ in counts.most_common() if not character.isascii()][: room // 2]
         alphabet = [chr(byte) for byte in range(128)] + wide
         learner = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="\0"))
@@ -58,7 +74,7 @@ class Pieces:
             max_token_length=_LONGEST_PIECE,
             show_progress=False,
         )
-        learner.train_from_iterator(text.splitlines(keepends=True), trainer)
+        _run_interruptibly(lambda: learner.train_from_iterator(text.splitlines(keepends=True), trainer))
         vocabulary = learner.get_vocab()
         return cls([piece for piece in sorted(vocabulary, key=vocabulary.get) if len(piece.encode()) > 1][:room])
 
@@ -79,3 +95,19 @@ class Pieces:
 
     def write(self, path: Path) -> None:
         _files.write_json(path, {"version": _VERSION, "pieces": self.pieces})
+
+
+def _run_interruptibly(work: Callable[[], object]) -> None:
+    """Native code does not hear Ctrl-C, so it runs in a thread that the process need not wait for."""
+    outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:  # A Rust panic is no Exception.
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not outcome.done():
+        concurrent.futures.wait([outcome], timeout=0.1)  # A signal that another thread received ends no wait.
+    outcome.result()

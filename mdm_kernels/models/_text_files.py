@@ -46,4 +46,6 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     if "\0" in text:
         raise ValueError(f"{path} is not text: it holds NUL characters. If it is UTF-16 or UTF-32, pass --encoding")
     # Joined files carry marks in the middle, and DOS editors end a file with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
+    # The look behind tries a run of returns once, and not again from each of them.
+    return re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\r", "\n")

@@ -1,8 +1,11 @@
 """The tokenizer, text files, prompts and the embedded model."""
 
 import json
+import random
+import tracemalloc
 
 import pytest
+import tokenizers
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -88,3 +91,47 @@ def test_the_embedded_weights_know_word_order(model):
     bound, unordered = (model.denoiser.loss(ids.expand(48, -1), generator=generator).mean() for ids in (x, shuffled))
     assert bound < 3.5
     assert unordered > bound + 2
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.text("ab", min_size=2, max_size=3)), max_size=8), st.data())
+def test_the_longest_piece_wins_at_any_length(shapes, data):
+    spellings = ["a" * run + end for run, end in [(30, "ab"), (31, "ab"), *shapes]]
+    text = "".join(data.draw(st.lists(st.sampled_from([*spellings, "a", "b"]), max_size=6)))
+    ids = {"a": 97, "b": 98} | {spelling: 256 + index for index, spelling in enumerate(spellings)}
+    expected, rest = [], text
+    while rest:
+        longest = max(filter(rest.startswith, ids), key=len)
+        expected.append(ids[longest])
+        rest = rest.removeprefix(longest)
+    assert Pieces(spellings).encode(text) == expected
+
+
+def test_a_long_piece_takes_memory_in_proportion_to_its_length():
+    piece = "ab" * 5000
+    tracemalloc.start()
+    pieces = Pieces([piece])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * len(piece)
+    assert pieces.encode(f"{piece}a") == [256, 97]
+
+
+@pytest.mark.parametrize("alphabet", ["ACGT", "+-.,"])
+def test_an_unbroken_run_is_learned_from_as_short_words(monkeypatch, alphabet):
+    """The learner's work is quadratic in the length of each word that it is given."""
+    learners, build = [], tokenizers.Tokenizer
+
+    def spy(model):
+        learners.append(build(model))
+        return learners[-1]
+
+    monkeypatch.setattr(tokenizers, "Tokenizer", spy)
+    text = "".join(random.Random(0).choices(alphabet, k=5000))
+    pieces = Pieces.learn(text, 300)
+    assert max(len(word) for word, _ in learners[0].pre_tokenizer.pre_tokenize_str(text)) <= 256
+    assert len(pieces.encode(text)) < len(text) / 2
+
+
+def test_runs_of_carriage_returns_are_lines_unless_a_line_feed_ends_them(tmp_path):
+    (tmp_path / "text").write_bytes(b"a" + b"\r" * 1000 + b"b" + b"\r" * 1000 + b"\nc")
+    assert read_text(tmp_path / "text") == "a" + "\n" * 1000 + "b\nc"
