@@ -58,6 +58,15 @@ def stored_rotary_frequencies(config: MDMConfig) -> Tensor:
     return _frequencies(config.hidden_dim // config.n_heads // 2)
 
 
+def parameter_count(config: MDMConfig) -> int:
+    """The size of a `Backbone`, without building one."""
+    width, condition = config.hidden_dim, config.cond_dim
+    block = width * (12 * width + 6 * condition + 13)
+    sigma_map = condition * (_TIME_FEATURES + condition + 2)
+    embedding_and_output = config.vocab_size * (2 * width + 1) + width * (2 * condition + 3)
+    return config.n_blocks * block + sigma_map + embedding_and_output
+
+
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     cos, sin = cos[:, :, None].to(heads.dtype), sin[:, :, None].to(heads.dtype)
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)

@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 
 from mdm_kernels import _files
-from mdm_kernels.models import _checkpoint, _training_state
+from mdm_kernels.models import _checkpoint, _memory, _training_state
 from mdm_kernels.models._config import MDMConfig
 from mdm_kernels.models._corpus import Corpus, split_text
 from mdm_kernels.models._mdm import MDM
-from mdm_kernels.models._pieces import Pieces
+from mdm_kernels.models._pieces import BYTES, Pieces
 from mdm_kernels.models._training_state import STATE, Record
 
 REPORT = "training.json"
@@ -56,7 +56,8 @@ class Training:
 
     def __init__(self, text: str, folder: Path, settings: Settings, device: torch.device) -> None:
         self.folder, self.settings, self._device = folder, settings, device
-        settings.config(settings.vocab_size)  # Refuse a bad shape before any slow work.
+        # Refuse a bad shape or size before any slow work, with the smallest vocabulary that there can be.
+        _memory.check_training(settings.config(BYTES + 1), settings.batch_size, settings.bf16, device)
         digest = hashlib.sha256(text.encode()).hexdigest()
         earlier = _earlier_run(folder, settings, digest)
         training, validation = split_text(text, settings.validation_fraction)
@@ -64,15 +65,17 @@ class Training:
             self.pieces = Pieces.from_stored(folder / STATE, earlier.pieces)
         else:
             self.pieces = Pieces.learn(training, settings.vocab_size - 1)
+        config = settings.config(len(self.pieces) + 1)
+        _memory.check_training(config, settings.batch_size, settings.bf16, device)
         self.record = earlier or Record(dataclasses.asdict(settings), digest, self.pieces.pieces)
         self.corpus = Corpus(training, validation, self.pieces, settings.length, settings.align_lines)
         torch.manual_seed(self._seed("weights"))
-        self.model = MDM(settings.config(len(self.pieces) + 1))
+        self.model = MDM(config)
         with torch.no_grad():  # Start at the unigram baseline.
             self.model.backbone.output_layer.linear.bias[:-1] = self.corpus.unigram_logprobs
         self._optimizers = _optimizers(self.model.to(device), settings)
         if earlier:
-            _training_state.restore(folder / STATE, self.model, self._optimizers)
+            _training_state.restore(folder / STATE, earlier.step, self.model, self._optimizers)
             for name in (STATE, *_OUTPUTS):  # What a kill in the middle of a save left behind.
                 for leftover in folder.glob(f".{Path(name).stem}.*.partial{Path(name).suffix}"):
                     leftover.unlink()
@@ -156,6 +159,8 @@ def _earlier_run(folder: Path, settings: Settings, digest: str) -> Record | None
         if taken := [name for name in (*_OUTPUTS, _checkpoint.TOKENIZER) if (folder / name).exists()]:
             raise FileExistsError(f"{folder} already holds {taken[0]} and no run to resume: choose another --out")
         return None
+    if record.settings.keys() != dataclasses.asdict(settings).keys():
+        raise _checkpoint.damaged(folder / STATE, "its settings are not those of `train`")
     changes = [
         f"--{name.replace('_', '-')} was {record.settings.get(name)} and is now {value}"
         for name, value in dataclasses.asdict(settings).items()

@@ -4,9 +4,12 @@ import random
 import signal
 import subprocess
 import sys
+import threading
+from unittest import mock
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from mdm_kernels.models import _checkpoint, load
@@ -162,4 +165,70 @@ def test_two_runs_cannot_share_a_folder(tmp_path, text, capsys):
 def test_bad_input_is_one_line_and_writes_nothing(tmp_path, text, capsys, content, words, message):
     text.write_bytes(content)
     assert message in refusal(capsys, *train(text, tmp_path / "run", *words))
+    assert not (tmp_path / "run").exists()
+
+
+MOMENT, SQUARES, COUNT = (f"optimizer0/0/{name}" for name in ("exp_avg", "exp_avg_sq", "step"))
+#: Changes to a state's tensors or to its record, and words of the refusal.
+DAMAGE = {
+    "short moment": (lambda tensors, record: tensors.update({MOMENT: torch.zeros(1)}), "exp_avg has shape [1]"),
+    "no moment": (lambda tensors, record: tensors.pop(MOMENT), f"lacks {MOMENT}"),
+    "no moments": (lambda tensors, record: [tensors.pop(key) for key in (MOMENT, SQUARES, COUNT)], "lacks"),
+    "stray moment": (lambda tensors, record: tensors.update({"optimizer7/0/step": torch.ones(())}), "optimizer7"),
+    "rounded moment": (lambda tensors, record: tensors.update({MOMENT: tensors[MOMENT].half()}), "float16"),
+    "NaN moment": (lambda tensors, record: tensors[MOMENT].fill_(torch.nan), "not finite"),
+    "negative squares": (lambda tensors, record: tensors[SQUARES].fill_(-1), "negative"),
+    "other count": (lambda tensors, record: tensors[COUNT].fill_(-1), "step is -1"),
+    "last tensor cut": (lambda tensors, record: tensors.update({max(tensors): torch.zeros(2)}), "has shape [2]"),
+    "negative step": (lambda tensors, record: record.update(step=-1), "step -1 of 4"),
+    "step past the end": (lambda tensors, record: record.update(step=5), "step 5 of 4"),
+    "step zero": (lambda tensors, record: record.update(step=0), "history ends at step 2"),
+    "no history": (lambda tensors, record: record.update(history=[]), "history ends at step 0"),
+    "odd history": (lambda tensors, record: record.update(history=[3]), "history is not"),
+    "repeated history": (lambda tensors, record: record.update(history=record["history"] * 2), "out of order"),
+    "NaN bound": (lambda tensors, record: record["history"][0].update(validation_bound=torch.nan), "history is not"),
+    "stray setting": (lambda tensors, record: record["settings"].update(colour=1), "settings"),
+    "fewer pieces": (lambda tensors, record: record["pieces"].pop(), "has shape"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_all_that_is_restored_is_checked(tmp_path, text, capsys, damage):
+    """A fused optimizer writes past the end of a moment that is too short."""
+    words, state = train(text, tmp_path / "run", "--steps", 4, "--save-every", 2), tmp_path / "run" / STATE
+    with mock.patch("mdm_kernels.models._training.Training.validation_bound", side_effect=[5.0, KeyboardInterrupt]):
+        assert command(capsys, *words)[0] == 130
+    tensors = {key: value.clone() for key, value in load_file(state).items()}
+    with safe_open(state, "pt") as opened:
+        record = json.loads(opened.metadata()["record"])
+    change, message = DAMAGE[damage]
+    change(tensors, record)
+    save_file(tensors, state, {"record": json.dumps(record)})
+    before = contents(tmp_path / "run")
+    error = refusal(capsys, *words)
+    assert f"damaged checkpoint: {state}" in error
+    assert message in error
+    assert contents(tmp_path / "run") == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signal masks")
+def test_ctrl_c_does_not_wait_for_the_tokenizer(tmp_path, text, capsys):
+    released, finished = threading.Event(), threading.Event()
+
+    def learn_as_native_code_does(lines, trainer):
+        """The thread that runs this acts on no signal until it returns."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(10)
+        finished.set()
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    try:
+        with mock.patch("tokenizers.Tokenizer", return_value=mock.Mock(train_from_iterator=learn_as_native_code_does)):
+            assert command(capsys, *train(text, tmp_path / "run")) == (130, "", "mdm-kernels: interrupted\n")
+        assert not finished.is_set()
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, handler)
     assert not (tmp_path / "run").exists()
