@@ -13,7 +13,7 @@ import torch
 from mdm_kernels._generate import Step
 from mdm_kernels.cli import _sampling, _values
 from mdm_kernels.cli._live_text import LiveText, harmless, is_terminal, screen_lines
-from mdm_kernels.models import TextModel
+from mdm_kernels.models import TextModel, _memory
 from mdm_kernels.models._text_files import read_text
 
 _FRAME_SECONDS = 1 / 30
@@ -56,6 +56,8 @@ def run(args: argparse.Namespace) -> None:
             starts.append(model.infill(text) if infilling else model.prompt(text, args.length))
         except ValueError as error:
             raise ValueError(f"{place}{error}") from None
+    total = len(starts) * args.samples
+    _check_batch(model, starts, args)
     options = _sampling.generate_options(args, model)
     seed = secrets.randbelow(2**32) if args.seed is None else args.seed
     backend = _sampling.backend_name(args)
@@ -64,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
-    total, tokens, calls, seconds = len(starts) * args.samples, 0, 0, 0.0
+    tokens, calls, seconds = 0, 0, 0.0
     for first in range(0, total, args.batch_size):
         indices = range(first, min(first + args.batch_size, total))
         x = [starts[index // args.samples] for index in indices]
@@ -90,6 +92,14 @@ def run(args: argparse.Namespace) -> None:
     if not args.quiet:
         summary = f"{tokens:,} tokens in {calls:,} model calls and {seconds:.2f} s; backend {backend}, seed {seed}"
         print(f"{harmless(model.name)}: {summary}", file=sys.stderr)
+
+
+def _check_batch(model: TextModel, starts: list[torch.Tensor], args: argparse.Namespace) -> None:
+    """Samples are printed batch by batch, so only the size of a batch is limited."""
+    longest = max(range(len(starts)), key=lambda number: len(starts[number]))
+    first = longest * args.samples // args.batch_size * args.batch_size
+    size = min(args.batch_size, len(starts) * args.samples - first)
+    _memory.check_generation(model.denoiser, size, len(starts[longest]), "lower --batch-size")
 
 
 def _texts(args: argparse.Namespace) -> list[tuple[str, str]]:

@@ -36,6 +36,7 @@ _SEED_STRIDE = 0x1E3779B97F4A7C15  # Odd, so that a run's seeds are distinct; la
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="NAME", help="folder or hub name of an MDM or a masked LM (default: the embedded model)")
+    add("--revision", metavar="NAME", help="a branch, tag or commit of a --model on the hub (default: main)")
     add("--trust-remote-code", action="store_true", help="let a Hugging Face model run its own code")
     add("--device", type=_values.device, default="cpu", help="such as cuda (default: cpu)")
     add("--dtype", choices=_DTYPES, default="float32", help="of the network; draws stay exact (default: float32)")
@@ -43,7 +44,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace) -> models.TextModel:
     return models.load(
-        args.model, device=args.device, dtype=_DTYPES[args.dtype], trust_remote_code=args.trust_remote_code
+        args.model,
+        revision=args.revision,
+        device=args.device,
+        dtype=_DTYPES[args.dtype],
+        trust_remote_code=args.trust_remote_code,
     )
 
 

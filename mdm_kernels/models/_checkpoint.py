@@ -16,10 +16,12 @@ from mdm_kernels._extras import require
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
 PIECES = "pieces.json"
 TOKENIZER = "tokenizer.json"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SHARD_NAME = re.compile(r"[^/\\:\0]+\.safetensors")
 _FLOAT_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
 
@@ -34,41 +36,72 @@ def check_version(path: Path, version: object, newest: int) -> None:
         raise ValueError(f"{path} has format version {version} and this release reads up to {newest}: upgrade it")
 
 
-def find_file(name: str | os.PathLike[str], filename: str, *, optional: bool = False) -> Path | None:
+def find_file(
+    name: str | os.PathLike[str], filename: str, revision: str | None = None, *, optional: bool = False
+) -> Path | None:
     """A file of the model in a folder or on the hub, or None if the model has no such file."""
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ValueError(f"revision must be the name of a branch, a tag or a commit, got {revision!r}")
     if Path(name).is_dir():
+        if revision is not None:
+            raise ValueError(f"{name} is a folder, and only a model on the hub has a revision such as {revision!r}")
         return Path(name, filename) if Path(name, filename).is_file() else None
     if Path(name).exists():
         raise NotADirectoryError(f"{name} is a file: name the folder that holds {CONFIG}")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         raise FileNotFoundError(f"there is no model folder {name}")
     hub, errors = require("huggingface_hub", "models"), require("huggingface_hub.utils", "models")
+    pinned = {} if revision is None else {"revision": revision}
     try:
-        return Path(hub.hf_hub_download(name, filename))
+        return Path(hub.hf_hub_download(name, filename, **pinned))
     except Exception as error:  # The hub's errors derive from those of whichever HTTP client it uses.
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
             return None
         if optional and isinstance(error, errors.LocalEntryNotFoundError):
             return None  # Offline, a file that the model lacks looks like one that was never cached.
+        wanted = filename if revision is None else f"{filename} at revision {revision!r}"
         raise OSError(
-            f"{name} is not a folder, and its {filename} could not be fetched from the Hugging Face hub "
+            f"{name} is not a folder, and its {wanted} could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}): check the name and the network, and log in if the model is private"
         ) from error
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The local folder that holds the model's config."""
-    path = find_file(name, CONFIG)
+    path = find_file(name, CONFIG, revision)
     if path is None:
-        raise FileNotFoundError(f"{name} is not a checkpoint: it has no {CONFIG}")
+        at_revision = "" if revision is None else f" at revision {revision!r}"
+        raise FileNotFoundError(f"{name} is not a checkpoint: it has no {CONFIG}{at_revision}")
     return path.parent
 
 
-def locate_weights(name: str | os.PathLike[str]) -> Path:
-    path = find_file(name, WEIGHTS)
+def read_weights(name: str | os.PathLike[str], revision: str | None) -> tuple[Path, dict[str, Tensor]]:
+    """The file that stands for the model's weights in an error, and the weights, from one file or from shards."""
+    path = find_file(name, WEIGHTS, revision, optional=True)
+    if path is None and (index := find_file(name, SHARD_INDEX, revision, optional=True)):
+        return index, _read_shards(name, revision, index)
+    path = path or find_file(name, WEIGHTS, revision)  # This time a hub that is out of reach is an error.
     if path is None:
-        raise damaged(Path(name), f"it has no {WEIGHTS} (pickled weights are never loaded)")
-    return path
+        raise damaged(Path(name), f"it has no {WEIGHTS} or {SHARD_INDEX} (pickled weights are never loaded)")
+    return path, read_tensors(path)
+
+
+def _read_shards(name: str | os.PathLike[str], revision: str | None, index: Path) -> dict[str, Tensor]:
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(
+        isinstance(shard, str) and _SHARD_NAME.fullmatch(shard) for shard in shard_of.values()
+    ):
+        raise damaged(index, "its weight_map must give each tensor a safetensors file in the same folder")
+    weights = {}
+    for shard in sorted(set(shard_of.values())):
+        path = find_file(name, shard, revision)
+        if path is None:
+            raise damaged(index, f"its shard {shard} is missing")
+        for key, value in read_tensors(path).items():
+            if shard_of.get(key) != shard:
+                raise damaged(path, f"it holds {key}, which {SHARD_INDEX} does not place there")
+            weights[key] = value
+    return weights
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -23,13 +23,13 @@ class Codec(NamedTuple):
     separator: str = ""
 
 
-def for_mdm(name: str | os.PathLike[str], vocab_size: int) -> Codec:
-    if path := _checkpoint.find_file(name, _checkpoint.PIECES, optional=True):
+def for_mdm(name: str | os.PathLike[str], revision: str | None, vocab_size: int) -> Codec:
+    if path := _checkpoint.find_file(name, _checkpoint.PIECES, revision, optional=True):
         pieces = Pieces.read(path)
         if len(pieces) != vocab_size - 1:
             raise _checkpoint.damaged(path, f"it has {len(pieces)} ids, and the config implies {vocab_size - 1}")
         return Codec(pieces.encode, pieces.decode)
-    if path := _checkpoint.find_file(name, _checkpoint.TOKENIZER, optional=True):
+    if path := _checkpoint.find_file(name, _checkpoint.TOKENIZER, revision, optional=True):
         return _from_tokenizer_file(path, vocab_size)
     if vocab_size == _GPT2_WITH_MASK:
         path = _checkpoint.find_file(_GPT2, _checkpoint.TOKENIZER, optional=True)

@@ -41,8 +41,6 @@ def config_to_json(config: MDMConfig) -> dict[str, Any]:
 
 
 def config_from_json(stored: Mapping[str, Any]) -> MDMConfig:
-    """Other keys, such as the published checkpoint's pointers to its own code, are ignored."""
+    """An absent key has its default, as in MDLM's loader. Other keys, such as pointers to code, are ignored."""
     names = [field.name for field in dataclasses.fields(MDMConfig)]
-    if missing := [name for name in names if name not in stored]:
-        raise ValueError(f"it lacks {', '.join(missing)}")
-    return MDMConfig(**{name: stored[name] for name in names})
+    return MDMConfig(**{name: stored[name] for name in names if name in stored})

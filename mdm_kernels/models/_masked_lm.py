@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import re
 import sys
 from collections.abc import Iterator
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 
 from mdm_kernels._extras import require
 from mdm_kernels.models import _checkpoint
+from mdm_kernels.models._direction import reads_left_to_right
 from mdm_kernels.models._layers import check_ids, check_positions, take_rows
 
 #: The modules that take each architecture's last hidden state to its logits, one row at a time.
+#: These architectures are also known to hide padding behind the attention mask.
 _HEADS = {
     "AlbertForMaskedLM": ("predictions",),
     "BertForMaskedLM": ("cls",),
@@ -28,6 +31,7 @@ _HEADS = {
     "RobertaForMaskedLM": ("lm_head",),
     "XLMRobertaForMaskedLM": ("lm_head",),
 }
+_TEXT_ROLES = ("bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id", "unk_token_id")
 _PLACEHOLDER = re.compile(r"\[unused\d+\]|<null_\d+>|madeupword\d+")
 
 
@@ -35,7 +39,8 @@ class MaskedLM(nn.Module):
     """A `transformers` masked LM and its tokenizer as a denoiser, `model(x, t) -> logits`.
 
     x needs no [CLS] or [SEP]: they are added for the network, unless a sequence already starts with its own.
-    Negative ids and the tokenizer's pad id are padding. The ids in `exclude` get a logit too low to be drawn.
+    Negative ids are padding. So is the tokenizer's pad id, unless it is also a token of the text, such as EOS.
+    The ids in `exclude` get a logit too low to be drawn.
     """
 
     time_conditioning = False
@@ -44,8 +49,6 @@ class MaskedLM(nn.Module):
         super().__init__()
         if tokenizer.mask_token_id is None:
             raise ValueError("the tokenizer has no mask token, so this is not a masked language model")
-        if getattr(model.config, "is_encoder_decoder", False) or getattr(model.config, "is_decoder", False):
-            raise ValueError(f"{type(model).__name__} has a left-to-right decoder: use an encoder, such as RoBERTa")
         self.model, self.tokenizer = model, tokenizer
         self.mask_id: int = tokenizer.mask_token_id
         self.exclude = _never_drawn(tokenizer, model.config.vocab_size)
@@ -55,6 +58,7 @@ class MaskedLM(nn.Module):
         specials = set(tokenizer.all_special_ids)
         self._prefix = [token for token in framed[: framed.index(self.mask_id)] if token in specials]
         self._suffix = [token for token in framed[framed.index(self.mask_id) + 1 :] if token in specials]
+        self._pad_is_text = tokenizer.pad_token_id in (*framed, *(getattr(tokenizer, role) for role in _TEXT_ROLES))
         self._window = _window(model, tokenizer)
         self.max_length = self._window - len(self._prefix) - len(self._suffix)
         built_in = type(model).__module__.startswith("transformers.")
@@ -63,12 +67,23 @@ class MaskedLM(nn.Module):
         blocked = torch.tensor(self.exclude, dtype=torch.int64, device=model.device)
         self.register_buffer("_blocked", blocked, persistent=False)
         self.eval()
+        words = (token for token in range(model.config.vocab_size) if token not in specials)
+        if reads_left_to_right(model, self.mask_id, next(words, 0)):
+            raise ValueError(
+                f"{type(model).__name__} has a left-to-right decoder (it is causal), so a mask cannot see the text "
+                "after it: use an encoder, such as RoBERTa"
+            )
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], *, trust_remote_code: bool = False) -> "MaskedLM":
-        """Load a folder or a hub name as float32. The model's own code runs only with `trust_remote_code`."""
+    def from_pretrained(
+        cls, name: str | os.PathLike[str], *, revision: str | None = None, trust_remote_code: bool = False
+    ) -> "MaskedLM":
+        """Load a folder or a hub name as float32. The model's own code runs only with `trust_remote_code`.
+
+        `revision` is a branch, a tag or a commit on the hub.
+        """
         transformers = require("transformers", "hf")
-        stored = _checkpoint.read_config(_checkpoint.locate(name))
+        stored = _checkpoint.read_config(_checkpoint.locate(name, revision))
         kind = stored.get("model_type")
         if str(kind) not in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
             if "AutoModelForMaskedLM" not in (stored.get("auto_map") or ()):
@@ -81,7 +96,7 @@ class MaskedLM(nn.Module):
                     f"{name} needs its own code to run: read it, and if you trust it pass --trust-remote-code "
                     "(trust_remote_code=True in Python)"
                 )
-        model, tokenizer, missing = _load("AutoModelForMaskedLM", name, trust_remote_code)
+        model, tokenizer, missing = _load("AutoModelForMaskedLM", name, trust_remote_code, revision)
         if missing:  # transformers fills these with random numbers.
             raise ValueError(f"{name} lacks weights such as {missing[0]}: use a checkpoint with a masked LM head")
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # And it makes up an empty tokenizer.
@@ -96,21 +111,54 @@ class MaskedLM(nn.Module):
     def logits_at(self, x: Tensor, t: Tensor | None, positions: Tensor) -> Tensor:
         """Logits [B, count, V]. Where the architecture's head is known, it runs on those rows alone."""
         check_positions(x, positions)
-        inputs, places = self._inputs(x)
+        ids, lengths, places = self._packed(x)
         places = places.gather(1, positions.long())
         if self._head is None:
-            logits = take_rows(self.model(**inputs).logits, places)
+            logits = self._logits_without_padding(ids, lengths, places)
         else:
-            logits = take_rows(self.model.base_model(**inputs)[0], places)
+            attended = torch.arange(ids.shape[1], device=x.device) < lengths[:, None]
+            logits = take_rows(self.model.base_model(input_ids=ids, attention_mask=attended.long())[0], places)
             for name in self._head:
                 logits = getattr(self.model, name)(logits)
         # Finite, because guidance subtracts one output from another.
         return logits.index_fill_(-1, self._blocked, max(torch.finfo(logits.dtype).min / 2, -1e30))
 
-    def _inputs(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """The network's inputs, packed to the left and framed, and where each position of x went."""
+    def _logits_without_padding(self, ids: Tensor, lengths: Tensor, places: Tensor) -> Tensor:
+        """One call for each length. Convolutions, pooling and Fourier mixing read padding despite an attention mask."""
+
+        def run(batch: Tensor, wanted: Tensor) -> Tensor:
+            return take_rows(self.model(input_ids=batch, attention_mask=torch.ones_like(batch)).logits, wanted)
+
+        distinct = lengths.unique().tolist()
+        if len(distinct) <= 1:
+            return run(ids, places)
+        groups = [(lengths == length).nonzero()[:, 0] for length in distinct]
+        parts = [run(ids[rows, :length], places[rows]) for rows, length in zip(groups, distinct, strict=True)]
+        return torch.cat(parts)[torch.cat(groups).argsort()]
+
+    def _is_text(self, x: Tensor) -> Tensor:
+        """bool [B, L]: false at padding."""
         pad_id = self.tokenizer.pad_token_id
-        real = x >= 0 if pad_id is None else (x >= 0) & (x != pad_id)
+        if pad_id is None:
+            return x >= 0
+        other = (x >= 0) & (x != pad_id)
+        if not self._pad_is_text:
+            return other
+        if not self._prefix or not x.shape[1]:
+            return x >= 0
+        # The tokenizer pads outside its frame, so there the id can be nothing but padding.
+        opening = self._prefix[0]
+        unpadded = x >= 0 if opening == pad_id else other
+        framed = x.gather(1, unpadded.int().argmax(1, keepdim=True)) == opening
+        outside = unpadded.cumsum(1) == 0
+        if self._suffix:
+            trailing = (other.cumsum(1) == other.sum(1, keepdim=True)) & (x == pad_id)
+            outside |= trailing & (trailing.cumsum(1) > self._suffix.count(pad_id))
+        return (x >= 0) & ~(framed & outside)
+
+    def _packed(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The network's ids, packed to the left and framed; their lengths [B]; and where each position of x went."""
+        real = self._is_text(x)
         counts = real.sum(1, keepdim=True)
         bare = torch.ones_like(counts, dtype=torch.bool)
         if self._prefix and x.shape[1]:
@@ -122,13 +170,13 @@ class MaskedLM(nn.Module):
             raise ValueError(f"x has a sequence of {int(counts.max())} tokens; this model takes {self.max_length}")
         places = (real.cumsum(1) - 1 + bare * len(self._prefix)).clamp(min=0)
         # What is not wanted is written to a spare last column.
-        ids = torch.full((len(x), width + 1), pad_id or 0, device=x.device)
+        ids = torch.full((len(x), width + 1), self.tokenizer.pad_token_id or 0, device=x.device)
         ids.scatter_(1, places.where(real, width), x.long())
         for start, tokens in ((torch.zeros_like(ends), self._prefix), (ends, self._suffix)):
             for index, token in enumerate(tokens):
                 ids.scatter_(1, (start + index).where(bare, width), token)
-        attended = torch.arange(width, device=x.device) < lengths
-        return {"input_ids": ids[:, :width].contiguous(), "attention_mask": attended.long()}, places
+        # A row of padding alone joins the longest: some networks fail on a very short input.
+        return ids[:, :width].contiguous(), lengths.where(counts > 0, width)[:, 0], places
 
 
 def _never_drawn(tokenizer: Any, vocab_size: int) -> tuple[int, ...]:
@@ -147,17 +195,24 @@ def _window(model: Any, tokenizer: Any) -> int:
     return int(min(tokenizer.model_max_length, positions - (0 if padding_index is None else padding_index + 1)))
 
 
-def _load(auto_class: str, name: str | os.PathLike[str], trust_remote_code: bool) -> tuple[Any, Any, list[str]]:
+def _load(
+    auto_class: str, name: str | os.PathLike[str], trust_remote_code: bool, revision: str | None = None
+) -> tuple[Any, Any, list[str]]:
     """A model, its tokenizer, and the names of the weights that its checkpoint lacks."""
     transformers = require("transformers", "hf")
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         with _quiet(transformers):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
             model, report = getattr(transformers, auto_class).from_pretrained(
-                name, trust_remote_code=trust_remote_code, output_loading_info=True
+                name, weights_only=True, output_loading_info=True, **options
             )
     except (OSError, ImportError, MemoryError):
         raise
+    except pickle.UnpicklingError as error:  # torch's own message advises loading it unsafely.
+        raise _checkpoint.damaged(
+            Path(name), "its pickled weights are not plain tensors, so they were not loaded"
+        ) from error
     except Exception as error:  # Each file format's parser has its own kind of error.
         raise _checkpoint.damaged(Path(name), f"transformers could not load it ({error})") from error
     return model, tokenizer, sorted(report["missing_keys"])

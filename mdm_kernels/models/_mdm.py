@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,15 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mdm_kernels import _files
+from mdm_kernels import _checks, _files
 from mdm_kernels._generate import Generation, generate
-from mdm_kernels.models import _checkpoint
+from mdm_kernels.models import _checkpoint, _memory
 from mdm_kernels.models._config import MODEL_TYPE, MDMConfig, config_from_json, config_to_json
-from mdm_kernels.models._layers import Backbone, check_ids, check_positions, stored_rotary_frequencies
+from mdm_kernels.models._layers import Backbone, check_ids, check_positions, parameter_count, stored_rotary_frequencies
 from mdm_kernels.models._losses import LOSSES
 from mdm_kernels.schedules import Linear, Schedule
 
 _ROTARY_KEY = "backbone.rotary_emb.inv_freq"
+#: No weight depends on model_length, so a config can claim any. Past this, a user must ask for the length.
+_LONGEST_DEFAULT = 2**17
+
+
+def default_length(room: int) -> int:
+    """How many tokens an MDM writes when it is not told: all that it has room for."""
+    if room > _LONGEST_DEFAULT:
+        raise ValueError(
+            f"the model's model_length leaves room for {room:,} tokens, too many to write by default: "
+            "say how many, with --length (length= in Python)"
+        )
+    return room
 
 
 class MDM(nn.Module):
@@ -43,11 +56,14 @@ class MDM(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor | None = None) -> Tensor:
         """Raw logits [B, L, V], the mask's column included, for ids x [B, L] at times t [B] in [0, 1]."""
+        check_ids(x)
+        self._warn_if_long(x)
         return self.backbone(x, self._sigma(x, t))
 
     def logits_at(self, x: Tensor, t: Tensor | None, positions: Tensor) -> Tensor:
         """Logits [B, count, V]. The last block's queries and MLP, and the output head, run on those rows alone."""
         check_positions(x, positions)
+        self._warn_if_long(x)
         return self.backbone(x, self._sigma(x, t), positions.long())
 
     def loss(
@@ -70,6 +86,7 @@ class MDM(nn.Module):
         check_ids(x)
         if bool((x >= self.mask_id).any()):
             raise ValueError(f"x must be clean text, with ids below the mask's ({self.mask_id}), got {int(x.max())}")
+        self._warn_if_long(x)
         real = x >= 0
         masked, t, weight = LOSSES[kind](real.cpu(), self.schedule, generator)
         masked, weight = masked.to(x.device), weight.clamp(max=max_weight).float().to(x.device)
@@ -85,9 +102,12 @@ class MDM(nn.Module):
     ) -> Generation:
         """Fill the masks in `x`, or write `samples` sequences of `length` tokens. `options` go to `mk.generate`."""
         if x is None:
-            length = self.config.model_length if length is None else length
+            length = default_length(self.config.model_length) if length is None else length
             if samples < 0 or length < 0:
                 raise ValueError(f"samples and length must not be negative, got {samples} and {length}")
+            samples = _checks.integer("samples", samples, 0)
+            length = _checks.integer("length", length, 0)
+            _memory.check_generation(self, samples, length, "ask for fewer samples at a time, or a shorter length")
             x = torch.full((samples, length), self.mask_id, device=self.backbone.vocab_embed.embedding.device)
         elif samples != 1 or length is not None:
             raise ValueError("pass either x, or samples and length")
@@ -98,9 +118,12 @@ class MDM(nn.Module):
             self.train(was_training)
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str]) -> "MDM":
-        """Load a folder or a hub name in MDLM's format, as float32 and in eval mode. No code in it is run."""
-        folder = _checkpoint.locate(name)
+    def from_pretrained(cls, name: str | os.PathLike[str], *, revision: str | None = None) -> "MDM":
+        """Load a folder or a hub name in MDLM's format, as float32 and in eval mode. No code in it is run.
+
+        `revision` is a branch, a tag or a commit on the hub.
+        """
+        folder = _checkpoint.locate(name, revision)
         stored = _checkpoint.read_config(folder)
         if stored.get("model_type") != MODEL_TYPE:
             raise ValueError(
@@ -111,14 +134,17 @@ class MDM(nn.Module):
             config = config_from_json(stored)
         except ValueError as error:
             raise _checkpoint.damaged(folder / _checkpoint.CONFIG, error) from None
-        path = _checkpoint.locate_weights(name)
-        weights = _checkpoint.read_tensors(path)
-        weights.pop(_ROTARY_KEY, None)
+        path, weights = _checkpoint.read_weights(name, revision)
+        rotary = weights.pop(_ROTARY_KEY, None)
         if config.n_blocks > len(weights):
             raise _checkpoint.damaged(path, f"it has too few tensors for {config.n_blocks} blocks")
+        if parameter_count(config) >= 2**60:  # Too large for torch even to describe.
+            raise _checkpoint.damaged(path, "it is far smaller than the config implies")
         with torch.device("meta"):  # Nothing is allocated on the config's word, and torch's seed is left alone.
             model = cls(config)
         _checkpoint.check_weights(path, weights, model.state_dict())
+        if rotary is not None and rotary.shape != stored_rotary_frequencies(config).shape:  # No weight shows n_heads.
+            raise _checkpoint.damaged(path, f"{_ROTARY_KEY} does not fit the config's n_heads, {config.n_heads}")
         model.load_state_dict({key: value.to(torch.float32, copy=True) for key, value in weights.items()}, assign=True)
         return model.eval()
 
@@ -131,8 +157,18 @@ class MDM(nn.Module):
         _checkpoint.write_tensors(Path(folder, _checkpoint.WEIGHTS), weights, {"format": "pt"})
         _files.write_json(Path(folder, _checkpoint.CONFIG), config_to_json(self.config))
 
+    def _warn_if_long(self, x: Tensor) -> None:
+        limit = self.config.model_length
+        if torch.compiler.is_compiling() or x.shape[1] <= limit:
+            return
+        if bool(((x >= 0).sum(1) > limit).any()):
+            warnings.warn(
+                f"x has a sequence longer than the model's length of {limit:,} tokens. "
+                "It runs, but a model is not trained for such lengths and its results may be poor",
+                stacklevel=3,
+            )
+
     def _sigma(self, x: Tensor, t: Tensor | None) -> Tensor:
-        check_ids(x)
         if not self.time_conditioning:
             return torch.zeros(1, device=x.device)
         if not isinstance(t, Tensor) or t.shape != x.shape[:1]:

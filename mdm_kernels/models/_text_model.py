@@ -12,10 +12,10 @@ from torch import Tensor
 
 from mdm_kernels import _checks
 from mdm_kernels._generate import Generation, generate
-from mdm_kernels.models import _checkpoint, _codecs
+from mdm_kernels.models import _checkpoint, _codecs, _memory
 from mdm_kernels.models._config import MODEL_TYPE
 from mdm_kernels.models._masked_lm import MaskedLM
-from mdm_kernels.models._mdm import MDM
+from mdm_kernels.models._mdm import MDM, default_length
 from mdm_kernels.schedules import Linear, Schedule
 
 EMBEDDED = Path(__file__).with_name("embedded")
@@ -61,7 +61,7 @@ class TextModel:
         ids = self.encode(text.rstrip(" "))
         if length is None:
             room = max(self.max_length - len(ids), 1)
-            length = room if isinstance(self.denoiser, MDM) else min(room, _DEFAULT_LENGTH)
+            length = default_length(room) if isinstance(self.denoiser, MDM) else min(room, _DEFAULT_LENGTH)
         self._check_fit(len(ids), length, "shorten the prompt, or ask for fewer new tokens")
         return torch.tensor(ids + [self.mask_id] * length, device=self.device)
 
@@ -94,25 +94,32 @@ class TextModel:
                 f"{given} given and {masks} new tokens are more than the {self.max_length} "
                 f"that {self.name} takes: {advice}"
             )
+        _memory.check_generation(self.denoiser, 1, given + masks, advice)
 
 
 def load(
     name: str | os.PathLike[str] | None = None,
     *,
+    revision: str | None = None,
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
     trust_remote_code: bool = False,
 ) -> TextModel:
-    """The embedded model; or a folder or hub name that holds an MDLM-format checkpoint or a masked language model."""
+    """The embedded model; or a folder or hub name that holds an MDLM-format checkpoint or a masked language model.
+
+    `revision` is a branch, a tag or a commit on the hub.
+    """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise TypeError(f"dtype must be a floating torch.dtype, got {dtype!r}")
+    if name is None and revision is not None:
+        raise ValueError(f"the embedded model has no revision {revision!r}: name a model on the hub")
     source = EMBEDDED if name is None else name
     denoiser: MDM | MaskedLM
-    if _checkpoint.read_config(_checkpoint.locate(source)).get("model_type") == MODEL_TYPE:
-        denoiser = MDM.from_pretrained(source)
-        codec = _codecs.for_mdm(source, denoiser.config.vocab_size)
+    if _checkpoint.read_config(_checkpoint.locate(source, revision)).get("model_type") == MODEL_TYPE:
+        denoiser = MDM.from_pretrained(source, revision=revision)
+        codec = _codecs.for_mdm(source, revision, denoiser.config.vocab_size)
     else:
-        denoiser = MaskedLM.from_pretrained(source, trust_remote_code=trust_remote_code)
+        denoiser = MaskedLM.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
         codec = _codecs.for_masked_lm(denoiser.tokenizer)
     denoiser.requires_grad_(False).to(device)
     for parameter in denoiser.parameters():  # Not the buffers: rounded rotary frequencies would shift every position.

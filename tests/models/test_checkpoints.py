@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from mdm_kernels.models import MDM, MDMConfig, _checkpoint, load
 from mdm_kernels.models._text_model import EMBEDDED
-from tests.models.samples import TINY, copy_of_tiny, needs_hub_model, tiny_mdm
+from tests.models.samples import TINY, command, copy_of_tiny, needs_hub_model, refusal, tiny_mdm
 
 
 @pytest.fixture(params=["library", "fallback"])
@@ -57,6 +57,8 @@ def test_truncated_weights_are_named_as_damaged(tmp_path, reader, kept):
     ("changes", "message"),
     [
         ({"hidden_dim": 2**20}, "the config implies"),
+        ({"hidden_dim": 2**31 - 8}, "the config implies"),
+        ({"n_heads": 2}, "does not fit the config's n_heads"),
         ({"n_blocks": 1}, "no place"),
         ({"n_blocks": 3}, "lacks backbone.blocks.2"),
         ({"n_blocks": 10**9}, "too few tensors"),
@@ -75,7 +77,7 @@ def test_a_config_that_does_not_fit_the_weights_is_damage(tmp_path, changes, mes
     ("name", "content", "message"),
     [
         ("config.json", '{"model_type": "md', "damaged checkpoint: .*not JSON"),
-        ("config.json", '{"model_type": "mdlm"}', "damaged checkpoint: .*lacks vocab_size"),
+        ("config.json", '{"model_type": "mdlm"}', "damaged checkpoint: .*the config implies"),
         ("pieces.json", '{"version": 2}', "format version 2 .*upgrade"),
         ("pieces.json", '{"version": 1, "pieces": [3]}', "damaged checkpoint: .*list of strings"),
         ("pieces.json", '{"version": 1, "pieces": ["ab"]}', "damaged checkpoint: .*257 ids"),
@@ -138,3 +140,72 @@ def test_mdlms_vocabulary_gets_gpt2s_tokenizer(tmp_path):
     model = load(tmp_path)
     assert model.prompt("Hello world", 1).tolist() == [15496, 995, 50257]
     assert model.decode([15496, 50256]) == "Hello<|endoftext|>"
+
+
+def test_keys_that_a_config_leaves_out_have_mdlms_defaults(tmp_path):
+    config = MDMConfig(vocab_size=9, hidden_dim=24)
+    MDM(config).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "mdlm", "vocab_size": 9, "hidden_dim": 24}')
+    assert load(tmp_path).denoiser.config == MDMConfig(9, 1024, 24, 128, 12, 12, 0.1, False)
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    """The tiny model, split by the hub's own writer."""
+    folder = copy_of_tiny(tmp_path)
+    (folder / "model.safetensors").unlink()
+    weights = load_file(TINY / "model.safetensors")
+    pytest.importorskip("huggingface_hub").save_torch_state_dict(weights, folder, max_shard_size=60_000)
+    assert len(list(folder.glob("model-*.safetensors"))) > 2
+    return folder
+
+
+def test_shards_load_as_the_whole_does(sharded, reader):
+    torch.testing.assert_close(load(sharded).denoiser.state_dict(), tiny_mdm().state_dict(), atol=0, rtol=0)
+
+
+def test_a_missing_or_cut_shard_is_named(sharded):
+    first, second, *_ = sorted(sharded.glob("model-*.safetensors"))
+    second.unlink()
+    with pytest.raises(ValueError, match=f"damaged checkpoint: .*{second.name} is missing"):
+        load(sharded)
+    shutil.copy(first, second)
+    with pytest.raises(ValueError, match=f"damaged checkpoint: .*{second.name}.*does not place there"):
+        load(sharded)
+    first.write_bytes(first.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=f"damaged checkpoint: .*{first.name}"):
+        load(sharded)
+
+
+@pytest.mark.parametrize("shards", [None, [], {"a": 1}, {"a": "../model.safetensors"}, {"a": "pytorch_model.bin"}])
+def test_an_index_may_name_only_safetensors_beside_it(sharded, shards):
+    (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(ValueError, match=r"damaged checkpoint: .*weight_map"):
+        load(sharded)
+
+
+def test_every_file_comes_from_the_revision(sharded, monkeypatch, capsys):
+    hub = pytest.importorskip("huggingface_hub")
+    asked = set()
+
+    def download(name, filename, revision=None):
+        asked.add(revision)
+        if revision != "v2" or not (sharded / filename).exists():
+            raise hub.errors.LocalEntryNotFoundError("not found")
+        return str(sharded / filename)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert load("someone/tiny", revision="v2").mask_id == 40
+    assert MDM.from_pretrained("someone/tiny", revision="v2").mask_id == 40
+    assert command(capsys, "generate", "--model", "someone/tiny", "--revision", "v2")[0] == 0
+    assert asked == {"v2"}
+    assert "at revision 'v3'" in refusal(capsys, "generate", "--model", "someone/tiny", "--revision", "v3")
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [(None, "v2", "embedded model has no revision"), (TINY, "v2", "is a folder"), ("someone/tiny", "", "a branch")],
+)
+def test_a_revision_is_never_ignored(name, revision, message):
+    with pytest.raises(ValueError, match=message):
+        load(name, revision=revision)

@@ -1,3 +1,4 @@
+import copy
 import json
 import sys
 
@@ -15,6 +16,10 @@ CLS, PAD, SEP, MASK = 0, 1, 2, 4
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 #: Every architecture with a known head, and one without.
 ARCHITECTURES = [*_masked_lm._HEADS, "RoFormerForMaskedLM"]
+#: These read padding whatever the attention mask says.
+ARCHITECTURES += [
+    f"{name}ForMaskedLM" for name in ("ConvBert", "FNet", "Funnel", "Nystromformer", "Yoso", "MobileBert")
+]
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +29,21 @@ def tokenizer(tmp_path_factory):
     return transformers.BertTokenizer.from_pretrained(folder)
 
 
-def network(architecture="BertForMaskedLM"):
+def network(architecture="BertForMaskedLM", **changes):
     """Random weights, large enough that a misplaced token shows. Columns 13 to 15 spell nothing."""
     kind = getattr(transformers, architecture)
     ids = {"pad_token_id": PAD, "mask_token_id": MASK, "bos_token_id": CLS, "eos_token_id": SEP}
     ids |= {"cls_token_id": CLS, "sep_token_id": SEP}
+    shape = SHAPE | {"vocab_size": 16, "max_position_embeddings": 12} | changes
+    if architecture == "FunnelForMaskedLM":
+        shape |= {"block_sizes": [1, 1], "d_head": 8, "d_inner": 16}
+        del shape["num_hidden_layers"]
+    if architecture == "MobileBertForMaskedLM":  # Its normalization is only a scale, so its layers are kept narrow.
+        shape |= {"embedding_size": 4, "intra_bottleneck_size": 4, "num_feedforward_networks": 1}
     torch.manual_seed(0)
-    return kind(kind.config_class(vocab_size=16, max_position_embeddings=12, initializer_range=0.5, **SHAPE, **ids))
+    model = kind(kind.config_class(initializer_range=0.5, **shape, **ids))
+    model.get_input_embeddings().weight.data[PAD].normal_()  # It starts at zero, and a tied head trains it.
+    return model
 
 
 @pytest.fixture
@@ -147,3 +160,113 @@ def test_a_real_masked_lm_fills_a_gap(capsys):
     words = ["--infill", "Thank you very [MASK].", "--infill", "The United [MASK] of America is a large country."]
     _, out, _ = command(capsys, "generate", "--model", name, "--temperature", 0, *words)
     assert out == "thank you very much.\n\nthe united states of america is a large country.\n"
+
+
+@torch.no_grad()
+def test_an_architecture_that_may_read_padding_gets_one_call_for_each_length(tokenizer):
+    model, shapes = MaskedLM(network("FNetForMaskedLM"), tokenizer), []
+    model.model.register_forward_hook(lambda module, inputs, out: shapes.append(out.logits.shape[:2]))
+    x = torch.tensor([[6, 7, MASK], [MASK, -1, -1], [-1, -1, -1], [8, MASK, 9], [-1, 7, -1]])
+    logits = model(x)
+    assert shapes == [(2, 3), (3, 5)]
+    assert logits.isfinite().all()
+    for row in (0, 1, 3, 4):
+        real = x[row] >= 0
+        torch.testing.assert_close(logits[row, real], model(x[row, real][None])[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pad", "given", "seen"),
+    [
+        ("[SEP]", [6, SEP, MASK, -1], [CLS, 6, SEP, MASK, SEP]),
+        ("[SEP]", [SEP, MASK, SEP, SEP], [CLS, SEP, MASK, SEP, SEP, SEP]),
+        ("[SEP]", [CLS, 6, SEP, MASK, SEP], [CLS, 6, SEP, MASK, SEP]),
+        ("[SEP]", [CLS, MASK, SEP, SEP, SEP, -1], [CLS, MASK, SEP]),  # As the tokenizer pads.
+        ("[SEP]", [SEP, SEP, CLS, MASK, SEP], [CLS, MASK, SEP]),
+        ("[CLS]", [CLS, 6, CLS, MASK, SEP], [CLS, 6, CLS, MASK, SEP]),
+        ("[CLS]", [CLS, MASK, SEP, CLS, CLS], [CLS, MASK, SEP]),
+        ("[UNK]", [6, 3, MASK], [CLS, 6, 3, MASK, SEP]),
+        ("d", [6, 9, MASK, 9], [CLS, 6, 9, MASK, 9, SEP]),  # The EOS, which is not part of the frame.
+        ("d", [CLS, 9, MASK, SEP, 9, 9], [CLS, 9, MASK, SEP]),
+    ],
+)
+@torch.no_grad()
+def test_a_pad_id_that_is_also_a_token_stays_in_the_text(tokenizer, pad, given, seen):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.eos_token = "d"
+    tokenizer.pad_token = pad
+    model = MaskedLM(network(), tokenizer)
+    expected = model.model(input_ids=torch.tensor([seen])).logits[0, seen.index(MASK), 6:9]
+    torch.testing.assert_close(model(torch.tensor([given]))[0, given.index(MASK), 6:9], expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("GPT2LMHeadModel", {}),
+        ("LlamaForCausalLM", {}),
+        ("MixtralForCausalLM", {"num_key_value_heads": 2}),
+        ("XLMWithLMHeadModel", {"causal": True}),
+        ("BertLMHeadModel", {"is_decoder": True}),
+    ],
+)
+def test_a_causal_model_is_refused(tokenizer, architecture, changes):
+    with pytest.raises(ValueError, match="left-to-right"):
+        MaskedLM(network(architecture, **changes), tokenizer)
+
+
+def test_a_causal_model_is_refused_when_it_is_the_users_own_or_cannot_run_yet(tokenizer):
+    class Own(transformers.GPT2LMHeadModel):
+        pass
+
+    for model in (Own(network("GPT2LMHeadModel").config), network("GPT2LMHeadModel").to("meta")):
+        with pytest.raises(ValueError, match="left-to-right"):
+            MaskedLM(model, tokenizer)
+
+
+def test_a_causal_class_that_sees_both_ways_is_taken(tokenizer):
+    model = MaskedLM(network("BertLMHeadModel", is_decoder=False), tokenizer)
+    first, second = model(torch.tensor([[MASK, 6], [MASK, 7]]))[:, 0]
+    assert not torch.allclose(first, second)
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_pickled_weights_load_only_if_they_are_plain_tensors(folder):
+    expected = load(folder).denoiser.state_dict()
+    (folder / "model.safetensors").unlink()
+    torch.save(network().state_dict(), folder / "pytorch_model.bin")
+    torch.testing.assert_close(load(folder).denoiser.state_dict(), expected)
+    torch.save({"weight": Touch(folder / "ran")}, folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="not plain tensors"):
+        load(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_the_config_tokenizer_and_weights_come_from_the_revision(folder, monkeypatch):
+    asked = []
+
+    def download(name, filename, revision=None):
+        asked.append(revision)
+        return str(folder / filename)
+
+    def redirect(auto_class):
+        from_folder = auto_class.from_pretrained
+
+        def from_pretrained(name, revision=None, **options):
+            asked.append(revision)
+            return from_folder(folder, **options)
+
+        monkeypatch.setattr(auto_class, "from_pretrained", from_pretrained)
+
+    redirect(transformers.AutoTokenizer)
+    redirect(transformers.AutoModelForMaskedLM)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert load("someone/bert", revision="v2").mask_id == MASK
+    assert asked == ["v2"] * 4

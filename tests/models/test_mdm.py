@@ -1,5 +1,6 @@
 import itertools
 import math
+import warnings
 
 import pytest
 import torch
@@ -152,3 +153,21 @@ def test_ragged_prompts_generate_as_if_alone():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(tiny_mdm())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: model.loss(x),
+        lambda model, x: model(x, T[:1]),
+        lambda model, x: model.generate(x.masked_fill(x == 1, 40)),
+        lambda model, x: mk.generate(model, x.masked_fill(x == 1, 40), mask_id=40),
+    ],
+)
+def test_input_longer_than_the_model_warns_and_padding_does_not_count(call):
+    model = tiny_mdm()
+    with pytest.warns(UserWarning, match="longer than the model's length of 12"):
+        call(model, torch.arange(13)[None])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        call(model, torch.arange(-3, 12)[None])
