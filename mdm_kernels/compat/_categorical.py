@@ -1,4 +1,4 @@
-"""The draw from weights that MDLM, SEDD, RADD, BD3-LM, ReMDM and Duo share."""
+"""The draw from weights that MDLM, SEDD, BD3-LM, ReMDM and Duo share."""
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ _CLAMPED_WEIGHTS = Law(weights=True, negatives_are_zero=True)
 def sample_categorical(categorical_probs: Tensor, method: str = "hard") -> Tensor:
     """Draw exactly from weights [..., V] at any scale, with no copy of them. `torch.manual_seed` sets the seed.
 
-    A negative weight counts as zero, since SEDD's and RADD's weight for "stay masked" can fall below it.
+    A negative weight counts as zero, since SEDD's weight for "stay masked" can fall below it.
 
     >>> import torch
     >>> sample_categorical(torch.tensor([[-0.001, 0.0, 0.3]]))

@@ -1,6 +1,7 @@
 """Dream's `sample_tokens`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from mdm_kernels import _checks
 from mdm_kernels._draws import Draw, sample, sample_scored
 from mdm_kernels._options import DrawOptions
 from mdm_kernels._token_values import values_at
+from mdm_kernels.compat import _arguments
 
 __all__ = ["sample_tokens"]
 
@@ -31,12 +33,14 @@ def sample_tokens(
     margin_confidence: bool = False,
     neg_entropy: bool = False,
     *,
-    exclude: Sequence[int] = (),
+    exclude: Iterable[int] | Tensor = (),
 ) -> tuple[Tensor, Tensor]:
     """Draw from logits [..., V] after temperature, top-p and then top-k, and score each row after those too.
 
     Args:
-        temperature: 0 takes the likeliest token, and scores it by the filtered distribution at temperature 1.
+        temperature: 0 or less takes the likeliest token, and scores it by the filtered distribution at temperature 1.
+        top_p: 0 or less keeps one token, the likeliest with the lowest id.
+        top_k: ties with the k-th token stay, as upstream, so 1 is not greedy.
         margin_confidence: the confidence is the largest probability less the second, not the drawn token's.
         neg_entropy: the confidence is minus the entropy. It wins over `margin_confidence`.
         exclude: ids that are never drawn, such as the mask's.
@@ -48,20 +52,23 @@ def sample_tokens(
     >>> sample_tokens(torch.tensor([[1.0, 1.0, 0.0]]), top_k=2)
     (tensor([0.5000]), tensor([0]))
     """
-    temperature = _checks.number("temperature", temperature, 0)
-    if top_p is not None and _checks.number("top_p", top_p, 0) >= 1:
-        top_p = None
-    elif top_p == 0:
-        top_p, top_k = None, 1  # Upstream always keeps the likeliest token.
+    temperature = _arguments.finite_or_off("temperature", temperature)
+    top_p = 1.0 if top_p is None else _arguments.real("top_p", top_p)
     options: DrawOptions = {
-        "top_p": top_p,
-        "top_k": top_k,
+        "top_p": top_p if 0 < top_p < 1 else None,
+        "top_k": None if top_k == math.inf else top_k,
         "filter_order": "top_p_first",
-        "exclude": exclude,
+        "exclude": _checks.token_ids("exclude", exclude),
         "check": True,  # Dream's loop would write the -1 of an invalid row into the text.
     }
-    if temperature:
+    if top_p <= 0:
+        # One token is certain. Like upstream, only a positive temperature moves torch's generator.
+        options.update({"temperature": 0.0, "seed": None if temperature else 0})
+        draw = sample_scored(logits, **options)
+    elif temperature:
         options["temperature"] = temperature
-    draw = sample_scored(logits, **options) if temperature else _greedy(logits, options)
+        draw = sample_scored(logits, **options)
+    else:
+        draw = _greedy(logits, options)
     confidence = -draw.entropy if neg_entropy else draw.margin if margin_confidence else draw.logprob.exp()
     return confidence.to(logits.dtype), draw.token

@@ -1,7 +1,6 @@
 """MDLM's `Diffusion` module as a denoiser, and a replacement for its sampling loop."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,10 @@ import torch
 from torch import Tensor
 
 from mdm_kernels import _checks, _generate, schedules
-from mdm_kernels.samplers import Ancestral, Sampler
-from mdm_kernels.samplers._run import MAX_STEPS
+from mdm_kernels.compat import _output_layer
+from mdm_kernels.compat._remdm import Remasking
+from mdm_kernels.compat._sampling_config import SamplingConfig
+from mdm_kernels.samplers import Sampler
 
 __all__ = ["Denoiser", "sample"]
 
@@ -21,6 +22,22 @@ _SCALED: dict[str, Callable[[float], schedules.Schedule]] = {
 }
 _BY_SIGMA = {"linear": schedules.LinearSigma, "geometric": schedules.GeometricSigma}
 _ATTRIBUTES = ("backbone", "config", "mask_index", "noise", "parameterization", "time_conditioning")
+_KEEP_ITS_LOOP = "keep its own loop, and swap in mdm_kernels.compat.sample_categorical"
+
+
+def _is_from_bd3lm(diffusion: Any) -> bool:
+    """BD3-LM's codebase also holds MDLM baselines. Its module has every attribute of MDLM's, with other meanings."""
+    return hasattr(diffusion.config, "algo") and hasattr(diffusion, "block_size")
+
+
+def _check_bd3lm(diffusion: Any) -> None:
+    if getattr(diffusion, "cross_attn", False) or getattr(diffusion.config.algo, "name", None) == "bd3lm":
+        raise ValueError(f"BD3-LM's backbone denoises one block at a time, not a whole sequence: {_KEEP_ITS_LOOP}")
+    if diffusion.time_conditioning or diffusion.config.noise.type != "loglinear":
+        raise ValueError(
+            "BD3-LM's noise module differs from MDLM's, so its baselines need time_conditioning=False and "
+            f"config.noise.type='loglinear': {_KEEP_ITS_LOOP}"
+        )
 
 
 def _schedule_of(diffusion: Any) -> schedules.Schedule:
@@ -49,13 +66,15 @@ class Denoiser:
         if diffusion.parameterization != "subs":
             raise ValueError(
                 f"only parameterization 'subs' is a masked diffusion denoiser, got {diffusion.parameterization!r}: "
-                "keep its own loop, and swap in mdm_kernels.compat.sample_categorical"
+                f"{_KEEP_ITS_LOOP}"
             )
+        if _is_from_bd3lm(diffusion):
+            _check_bd3lm(diffusion)
         self._diffusion, self.mask_id = diffusion, int(diffusion.mask_index)
         self.schedule, self.time_conditioning = _schedule_of(diffusion), bool(diffusion.time_conditioning)
-        heads = [layer for layer in diffusion.backbone.modules() if type(layer).__name__ == "DDitFinalLayer"]
-        if len(heads) == 1:
-            self._head, self.logits_at = heads[0], self._logits_at
+        if (head := _output_layer.find(diffusion.backbone, "DDitFinalLayer")) is not None:
+            self._head = head
+            self.logits_at = self._logits_at
 
     def __call__(self, x: Tensor, t: Tensor) -> Tensor:
         if (x < 0).any():
@@ -68,19 +87,30 @@ class Denoiser:
         return logits
 
     def _logits_at(self, x: Tensor, t: Tensor, positions: Tensor) -> Tensor:
-        caller = threading.get_ident()
-
-        def keep_positions(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            if threading.get_ident() != caller:
-                return inputs
-            return (inputs[0].take_along_dim(positions[..., None], 1), *inputs[1:])
-
-        with self._head.register_forward_pre_hook(keep_positions):
+        with _output_layer.only_at(self._head, positions):
             return self(x, t)
 
     def generate(self, x: _generate.Sequences, **options: Any) -> _generate.Generation:
-        """`mdm_kernels.generate`, with this model's mask id and schedule."""
+        """`mdm_kernels.generate`, with this model's mask id and schedule. It reads nothing of `config.sampling`."""
         return _generate.generate(self, x, mask_id=self.mask_id, schedule=self.schedule, **options)
+
+
+def _sample_with_remasking(
+    denoiser: Denoiser, x: Tensor, sampler: Remasking, noise_removal: bool, options: dict[str, Any]
+) -> Tensor:
+    """Some of ReMDM's samplers end with many masks, which upstream keeps or, with `noise_removal`, decodes greedily."""
+    for name in ("block_length", "gumbel_cap"):
+        if options.get(name) is not None:
+            raise ValueError(f"{name} contradicts the remasking that config.sampling asks for: pass your own sampler=")
+    options = {**options, "scores": "processed", "exclude": _checks.token_ids("exclude", options.get("exclude"))}
+    tokens = denoiser.generate(x, sampler=sampler, **options).tokens
+    if not x.numel():
+        return tokens
+    tokens = tokens.masked_fill(sampler.leftover.to(x.device), denoiser.mask_id)
+    if not noise_removal:
+        return tokens
+    greedy = {name: options[name] for name in ("exclude", "shift_logits", "backend") if name in options}
+    return denoiser.generate(tokens, sampler=Remasking([], sampler.end), temperature=0.0, seed=0, **greedy).tokens
 
 
 def sample(
@@ -88,21 +118,25 @@ def sample(
 ) -> Tensor:
     """Replaces the method `Diffusion._sample`: returns tokens [config.loader.eval_batch_size, config.model.length].
 
+    It follows `config.sampling`, with ReMDM's `nucleus_p` and remasking samplers.
+
     Args:
-        num_steps: equal ancestral steps from t = 1 to `eps`, by default `config.sampling.steps`. Steps that reveal
-            nothing cost nothing. Masks that are left at `eps` are then drawn.
-        sampler: in place of those steps, such as `mdm_kernels.FirstHitting()`.
-        **options: for `mdm_kernels.generate`.
+        num_steps: equal steps from t = 1 to `eps`, by default `config.sampling.steps`. Steps that reveal nothing cost
+            nothing. Masks that are left at `eps` are then drawn, or after remasking follow `noise_removal`.
+        sampler: in place of those steps and of the config's sampler, such as `mdm_kernels.FirstHitting()`.
+        **options: for `mdm_kernels.generate`. `top_p` takes the place of `nucleus_p`.
     """
-    denoiser, config = Denoiser(diffusion), diffusion.config
+    denoiser = Denoiser(diffusion)
+    if sampler is None and _is_from_bd3lm(diffusion):
+        raise ValueError(f"BD3-LM's _sample decodes in strides and returns text, which this does not: {_KEEP_ITS_LOOP}")
+    config = diffusion.config
+    sampling = SamplingConfig(config)
+    if "top_p" not in options:
+        options = {**sampling.nucleus(), **options}
     if sampler is None:
-        steps = _checks.integer(
-            "num_steps", config.sampling.steps if num_steps is None else num_steps, 1, MAX_STEPS - 1
-        )
-        grid = torch.linspace(
-            1, _checks.number("eps", eps, 0, 1), steps + 1, dtype=torch.float64, device="cpu"
-        ).tolist()
-        sampler = Ancestral(times=[*grid, 0.0] if eps else grid)
+        sampler = sampling.sampler(num_steps, eps, denoiser.schedule)
     device = next(diffusion.backbone.parameters()).device
     x = torch.full((config.loader.eval_batch_size, config.model.length), denoiser.mask_id, device=device)
+    if isinstance(sampler, Remasking):
+        return _sample_with_remasking(denoiser, x, sampler, sampling.noise_removal, options)
     return denoiser.generate(x, sampler=sampler, **options).tokens

@@ -129,3 +129,25 @@ def test_what_the_adapter_cannot_serve_is_refused():
     module.parameterization = "sedd"
     with pytest.raises(ValueError, match="only parameterization 'subs'"):
         mdlm.Denoiser(module)
+
+
+def from_bd3lm(algo, **arguments):
+    """That codebase's module has no `sampling.steps`, and its noise module returns a loss weight and a mask rate."""
+    module = Diffusion(**arguments)
+    module.block_size, module.cross_attn = 4, algo == "bd3lm"
+    module.config.algo, module.config.sampling = SimpleNamespace(name=algo), SimpleNamespace(nucleus_p=1.0)
+    return module
+
+
+@pytest.mark.parametrize("algo", ["bd3lm", "mdlm"])
+@pytest.mark.parametrize("arguments", [{}, {"num_steps": 8}, {"seqlen": 8, "batch_size_per_gpu": 1, "num_steps": 8}])
+def test_a_bd3lm_module_is_told_which_swap_serves_it(algo, arguments):
+    with pytest.raises(ValueError, match=r"BD3-LM's .* swap in mdm_kernels\.compat\.sample_categorical"):
+        from_bd3lm(algo)._sample(**arguments)
+
+
+def test_only_bd3lms_plain_baseline_is_a_denoiser():
+    assert (from_bd3lm("mdlm")._sample(sampler=mk.FirstHitting()) < MASK).all()
+    for module in (from_bd3lm("bd3lm"), from_bd3lm("mdlm", time_conditioning=True), from_bd3lm("mdlm", kind="cosine")):
+        with pytest.raises(ValueError, match="BD3-LM's"):
+            mdlm.Denoiser(module)
