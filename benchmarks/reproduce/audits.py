@@ -71,6 +71,7 @@ CASES = {
     "float32 softmax, rounded to bfloat16": Case(bfloat16_probabilities, "logits", False),
     "float32 running sum": Case(float32_running_sum, "probs", False),
     "temperature 1.03": Case(functools.partial(mk.sample, temperature=1.03), "logits", False),
+    "ids kept in 16 bits": Case(lambda probs: mk.sample_probs(probs) % 65536, "probs", False),
     "noise shared between rows": Case(shared_noise, "probs", False),
     "the same seed at every call": Case(functools.partial(mk.sample_probs, seed=0), "probs", False),
 }

@@ -18,6 +18,7 @@ from mdm_kernels.cli import _values
 from mdm_kernels.cli._live_text import harmless, is_terminal
 from mdm_kernels.cli._sampling import _DTYPES
 from mdm_kernels.testing import audit
+from mdm_kernels.testing._audit import MAX_VOCAB_SIZE
 from mdm_kernels.testing._probes import PROBES
 
 
@@ -28,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keyword", type=_keyword, action="append", metavar="NAME=VALUE", help="passed to the function; repeatable")
     add("--dtype", choices=_DTYPES, default="float32", help="of the input (default: float32)")
     add("--device", type=_values.device, default="cpu", help="of the input (default: cpu)")
+    widths = "the width of your model's rows; repeatable (default: 151665 and 262144)"
+    add("--vocab-size", type=_values.integer(2, MAX_VOCAB_SIZE), action="append", metavar="V", help=widths)
     add("--budget", type=_values.number(1e-3, 1e6), default=1.0, help="scales the number of draws (default: 1)")
     add("--false-alarm", type=_values.number(1e-12, 0.5), default=1e-4, metavar="CHANCE", help="default: 1e-4")
     add("--probe", choices=PROBES, action="append", help="run this probe alone; repeatable")
@@ -36,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {name: getattr(args, name) for name in ("budget", "false_alarm", "device", "seed")}
+    options = {name: getattr(args, name) for name in ("budget", "false_alarm", "device", "seed", "vocab_size")}
     progress = is_terminal(sys.stderr) and importlib.util.find_spec("tqdm") is not None
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the report.
         function = functools.partial(_load(args.function), **dict(args.keyword or ()))

@@ -1,10 +1,11 @@
 """`audit`: test a sampling function from the outside, and say what is wrong with it."""
 
 import contextlib
+import itertools
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -17,6 +18,11 @@ from mdm_kernels.testing._statistics import scipy_stats
 from mdm_kernels.testing._subject import Broken, Impossible, Subject
 
 _STATISTICAL_PROBES = len(PROBES) - 1  # "support" has no false alarms.
+_VOCAB_SIZES = (151_665, 262_144)  # Qwen's and Gemma's: an odd width, and a power of two.
+MAX_VOCAB_SIZE = 2**22
+_MOST_SIZES = 64
+_SEED_STRIDE = 7  # Fixed, so that a new probe leaves the others' draws alone.
+_REPR_WIDTH = 240  # pytest cuts the middle out of a longer one.
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """True if the sampler passed. It prints in plain words."""
+    """True if the sampler passed. It prints in plain words, and its repr is the verdict in one line."""
 
     findings: tuple[Finding, ...]
     takes: str
@@ -50,11 +56,31 @@ class Report:
     def __bool__(self) -> bool:
         return self.passed
 
+    @property
+    def _failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.passed]
+
+    @property
+    def _shared_noise(self) -> list[Finding]:
+        return [finding for finding in self._failures if "noise is shared" in finding.message]
+
+    @property
+    def _verdict(self) -> str:
+        return "PASSED: no bias found" if self.passed else f"FAILED: {', '.join(one.probe for one in self._failures)}"
+
     def __repr__(self) -> str:
-        failed = [finding.probe for finding in self.findings if not finding.passed]
-        lines = [f"FAILED: {', '.join(failed)}" if failed else "PASSED: no bias found", ""]
-        shared = [one.probe for one in self.findings if not one.passed and "noise is shared" in one.message]
-        if shared and len(failed) > len(shared):
+        """What pytest shows of a failed `assert audit(fn)`, where line breaks would be escaped."""
+        causes = [finding.message for finding in self._shared_noise or self._failures]
+        return f"<{textwrap.shorten('. '.join([self._verdict, *causes[:1]]), _REPR_WIDTH - 2, placeholder=' ...')}>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A notebook shows the whole report."""
+        printer.text(str(self))
+
+    def __str__(self) -> str:
+        lines = [self._verdict, ""]
+        shared = [finding.probe for finding in self._shared_noise]
+        if shared and len(self._failures) > len(shared):
             lines.insert(1, f"Start with {' and '.join(shared)}: shared noise misleads the other probes.")
         for finding in self.findings:
             text = finding.message
@@ -83,18 +109,21 @@ def audit(
     device: torch.device | str = "cpu",
     seed: int = 0,
     progress: bool = False,
+    vocab_size: int | Iterable[int] | None = None,
 ) -> Report:
     """Test a sampler for bias. Whatever `fn` does wrong, raising included, goes into the report.
 
     Args:
         fn: takes a tensor [rows, V], which it may overwrite, and returns one id for each row, as [rows] or [rows, 1].
         takes: "probs" for rows that sum to 1, or "logits", which may hold -inf.
-        budget: scales the number of draws. 1 is about 3e9 input numbers; under 0.75, float32 noise may pass.
+        budget: scales the number of draws. 1 is about 3.6e9 input numbers; under 0.75, float32 noise may pass.
         false_alarm: the chance that a right sampler fails.
-        probes: some of "support", "bulk", "rounding", "tail", "ancestral", "rows" and "calls". By default, all.
+        probes: some of "support", "bulk", "rounding", "tail", "ancestral", "rows", "calls" and "vocabulary".
+            By default, all.
         dtype, device: of the input. Use those of your real runs: `rand_like` follows them.
         seed: for PyTorch's default generator, whose state is put back afterwards.
         progress: show a progress bar, which needs tqdm.
+        vocab_size: the width of your model's rows, or several, for "vocabulary". By default 151,665 and 262,144.
 
     >>> audit(lambda probs: probs.argmax(-1), probes=["bulk"], budget=0.01).passed
     False
@@ -110,18 +139,35 @@ def audit(
     budget = _checks.number("budget", budget, 1e-3, 1e6)
     false_alarm = _checks.number("false_alarm", false_alarm, 1e-12, 0.5)
     seed = _checks.integer("seed", seed, 0)
+    vocab_sizes = _VOCAB_SIZES if vocab_size is None else _checked_sizes(vocab_size)
+    if vocab_size is not None and "vocabulary" not in names:
+        raise ValueError("vocab_size is for the probe 'vocabulary': add that to the probes")
     scipy_stats()  # A missing extra is the caller's error, and must not wait for the first probe.
 
-    subject = Subject(fn, takes == "logits", dtype, torch.device(device), budget)
+    subject = Subject(fn, takes == "logits", dtype, torch.device(device), budget, vocab_sizes)
     findings, start = [], time.perf_counter()
     for name in _extras.require("tqdm.auto", "models").tqdm(names, unit="probe", leave=False) if progress else names:
         try:
-            with _seeded(subject.device, seed * len(PROBES) + list(PROBES).index(name)), torch.no_grad():
+            with _seeded(subject.device, seed * _SEED_STRIDE + list(PROBES).index(name)), torch.no_grad():
                 findings.append(_finding(name, subject, false_alarm / _STATISTICAL_PROBES))
         except Broken as error:
             findings.append(Finding(name, False, f"{str(error).rstrip('.')}. The audit stopped here."))
             break
+    if vocab_size is None and [one.probe for one in findings if not one.passed] == ["vocabulary"]:
+        findings = [one if one.passed else _with_narrower_hint(one) for one in findings]
     return Report(tuple(findings), takes, false_alarm, budget, subject.draws, time.perf_counter() - start)
+
+
+def _checked_sizes(vocab_size: Any) -> tuple[int, ...]:
+    several = isinstance(vocab_size, Iterable) and getattr(vocab_size, "ndim", 1) > 0
+    given = list(itertools.islice(vocab_size, _MOST_SIZES + 1)) if several else [vocab_size]
+    if not 1 <= len(given) <= _MOST_SIZES:
+        raise ValueError(f"vocab_size must hold from 1 to {_MOST_SIZES} sizes, or be None for the default ones")
+    return tuple(sorted({_checks.integer("vocab_size", size, 2, MAX_VOCAB_SIZE) for size in given}))
+
+
+def _with_narrower_hint(finding: Finding) -> Finding:
+    return replace(finding, message=f"{finding.message} If your rows are narrower, pass vocab_size (--vocab-size).")
 
 
 def _finding(name: str, subject: Subject, limit: float) -> Finding:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mdm_kernels._extras import require
 from mdm_kernels.testing._statistics import binomial_p, fit, scipy_stats
-from mdm_kernels.testing._subject import Subject
+from mdm_kernels.testing._subject import Impossible, Subject
 
 POWER = 0.9  # A bias counts as visible when it is caught with this chance.
 _WIDE = 50_257
@@ -31,12 +31,12 @@ class Outcome(NamedTuple):
 def support(subject: Subject, limit: float) -> Outcome:
     """One-hot rows and rows with gaps. `Subject.calls` itself refuses an id of probability zero."""
     generator, before = torch.Generator().manual_seed(0), subject.draws
-    for rows, vocabulary, calls in ((64, 2, 8), (4096, 33, 8), (512, 1025, 8), (16, _WIDE, 32)):
-        weights = torch.rand(rows, vocabulary, dtype=torch.float64, generator=generator)
-        weights *= torch.rand(rows, vocabulary, generator=generator) < 0.5
+    for rows, size, calls in ((64, 2, 8), (4096, 33, 8), (512, 1025, 8), (16, _WIDE, 32)):
+        weights = torch.rand(rows, size, dtype=torch.float64, generator=generator)
+        weights *= torch.rand(rows, size, generator=generator) < 0.5
         weights[::2], weights[:, 0], weights[:, -1] = 0, 0, 0
-        hot = torch.randint(vocabulary, (rows,), generator=generator)
-        hot[0], hot[2] = 0, vocabulary - 1
+        hot = torch.randint(size, (rows,), generator=generator)
+        hot[0], hot[2] = 0, size - 1
         weights[torch.arange(rows), hot] = 1
         for _ in subject.calls(*subject.encode(weights), subject.scaled(calls)):
             pass
@@ -101,9 +101,9 @@ def ancestral(subject: Subject, limit: float) -> Outcome:
     float32 noise differs from exact noise once in 2^24 numbers, so no probe can show it in far fewer than 2^31.
     """
     steps = []
-    for vocabulary, draws in ((_WIDE, 21 * _STEPS), (3, 2**21)):
-        weights = torch.ones(vocabulary + 1, dtype=torch.float64)
-        weights[-1] = vocabulary * (_STEPS - 1)
+    for size, draws in ((_WIDE, 21 * _STEPS), (3, 2**21)):
+        weights = torch.ones(size + 1, dtype=torch.float64)
+        weights[-1] = size * (_STEPS - 1)
         counts, law = subject.counts(weights, draws)
         steps.append(_Rare(int(counts.sum()), counts[:-1], float(law[:-1].sum())))
     wide, narrow = steps
@@ -125,15 +125,48 @@ def calls(subject: Subject, limit: float) -> Outcome:
     return _independence(subject, limit, "call", "row")
 
 
+def vocabulary(subject: Subject, limit: float) -> Outcome:
+    """Rows as wide as the user's. Ids kept in too few bits, rows cut short and noise that repeats all show here."""
+    tests, visible = [], []
+    for size in subject.vocab_sizes:
+        _reach_landmarks(subject, size)
+        counts, law = subject.counts(torch.ones(size, dtype=torch.float64), 2**9)
+        half = size // 2
+        upper = _Rare(int(counts.sum()), counts[half:], float(law[half:].sum()), first_id=half)
+        uneven = f"Of {size:,} equal tokens, those from id {half:,} up were drawn {upper}."
+        causes = " Noise that repeats along a row does this, and so does a sum that stops early."
+        tests.append((upper.p_value, uneven + causes * upper.too_few))
+        tests.append((fit(counts, law).p_value, f"Of {size:,} equal tokens, some ranges of ids are favoured."))
+        visible.append(upper.visible(limit / (2 * len(subject.vocab_sizes))))
+    sizes = " and ".join(f"{size:,}" for size in subject.vocab_sizes)
+    measured = f"On rows of {sizes} tokens, it reached every id that was tried, and drew evenly."
+    return Outcome(tests, measured, f"a row's upper half with {visible[-1]} of its mass")
+
+
 PROBES: dict[str, Callable[[Subject, float], Outcome]] = {
-    probe.__name__: probe for probe in (support, bulk, rounding, tail, ancestral, rows, calls)
+    probe.__name__: probe for probe in (support, bulk, rounding, tail, ancestral, rows, calls, vocabulary)
 }
+
+
+def _reach_landmarks(subject: Subject, size: int) -> None:
+    """One-hot rows at the ends, either side of each power of two, and at a few other ids. No budget thins them."""
+    edges = {2**bits - below for bits in range(7, size.bit_length()) for below in (0, 1)}
+    others = torch.randint(size, (8,), generator=torch.Generator().manual_seed(0)).tolist()
+    landmarks = torch.tensor(sorted({0, size - 1, *edges, *others} - {size}))
+    anything = torch.ones(size)  # As the law, so that the message can be this one's, which says what was due.
+    for due in landmarks.split(subject.rows_per_call(size)):
+        due = due.expand(max(2, len(due)))  # A lone row would trip a sampler that squeezes its result.
+        weights = torch.zeros(len(due), size, dtype=torch.float64).scatter_(1, due[:, None], 1)
+        drawn = next(subject.calls(subject.encode(weights)[0], anything, 1))
+        for wanted, got in zip(due.tolist(), drawn.tolist(), strict=True):
+            if got != wanted:
+                raise Impossible(f"On a row of {size:,} tokens where only id {wanted:,} is possible, it drew {got:,}.")
 
 
 def _independence(subject: Subject, limit: float, unit: str, repeat: str) -> Outcome:
     """Equal flat rows give equal tokens only if they share noise. Every pair of rows, or of calls, is compared."""
-    vocabulary, classes = 2048, 4
-    values, law = subject.encode(torch.ones(vocabulary, dtype=torch.float64))
+    size, classes = 2048, 4
+    values, law = subject.encode(torch.ones(size, dtype=torch.float64))
     count = min(max(subject.scaled(64), 16), 1024)
     table = np.stack(list(subject.calls(values.expand(512, -1), law, count)))
     # Copies along the other axis are the other probe's finding, and would multiply chance matches here.
@@ -142,13 +175,13 @@ def _independence(subject: Subject, limit: float, unit: str, repeat: str) -> Out
     matches = np.stack([(table == one).sum(1) for one in table]) * np.tri(units, k=-1, dtype=np.int64)
     later, earlier = np.unravel_index(matches.argmax(), matches.shape)
     pairs, binom = units * (units - 1) // 2, scipy_stats().binom
-    coarse = table[: units // 2 * 2] * classes // vocabulary
+    coarse = table[: units // 2 * 2] * classes // size
     neighbours = np.bincount((coarse[::2] * classes + coarse[1::2]).ravel(), minlength=classes**2)
-    flat = fit(np.bincount(table.ravel(), minlength=vocabulary), law.numpy())
+    flat = fit(np.bincount(table.ravel(), minlength=size), law.numpy())
     tests = [
         (
-            pairs * binom.sf(matches.max() - 1, repeats, 1 / vocabulary),
-            f"{unit.capitalize()}s {earlier} and {later} drew the same one of {vocabulary:,} equal tokens in "
+            pairs * binom.sf(matches.max() - 1, repeats, 1 / size),
+            f"{unit.capitalize()}s {earlier} and {later} drew the same one of {size:,} equal tokens in "
             f"{matches.max():,} of {repeats:,} distinct {repeat}s: noise is shared between {unit}s.",
         ),
         (
@@ -157,7 +190,7 @@ def _independence(subject: Subject, limit: float, unit: str, repeat: str) -> Out
         ),
         (flat.p_value, "Draws from flat rows cluster: noise is used again elsewhere, or some ids are favoured."),
     ]
-    needed = binom.isf(limit / len(tests) / pairs, repeats, 1 / vocabulary) + 1
+    needed = binom.isf(limit / len(tests) / pairs, repeats, 1 / size) + 1
     share = scipy_stats().beta.ppf(POWER, needed, repeats - needed + 1) if needed <= repeats else 1
     measured = f"No two of {units:,} {unit}s agree more often than chance allows."
     return Outcome(tests, measured, f"two {unit}s that share noise in {share:.0%} of {repeat}s")
@@ -204,8 +237,8 @@ def _visible_ratios(trials: int, rate: float, limit: float) -> tuple[float, floa
     return float(low / rate), float(high / rate)
 
 
-def _zipf(vocabulary: int) -> torch.Tensor:
-    return 1 / (torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0)) + 1).double()
+def _zipf(size: int) -> torch.Tensor:
+    return 1 / (torch.randperm(size, generator=torch.Generator().manual_seed(0)) + 1).double()
 
 
 def _likeliest_temperature(counts: NDArray[np.int64], logs: NDArray[np.float64]) -> float:

@@ -29,6 +29,7 @@ class Subject:
     dtype: torch.dtype
     device: torch.device
     budget: float
+    vocab_sizes: tuple[int, ...]
     draws: int = 0
 
     def encode(self, weights: Tensor, shift: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -43,6 +44,9 @@ class Subject:
 
     def scaled(self, count: int) -> int:
         return math.ceil(count * self.budget)
+
+    def rows_per_call(self, vocabulary: int) -> int:
+        return max(2, _CALL_ELEMENTS.get(self.device.type, _DEVICE_CALL_ELEMENTS) // vocabulary)
 
     def calls(self, values: Tensor, law: Tensor, count: int) -> Iterator[NDArray[np.int64]]:
         """The ids from `count` calls on `values` [rows, V], whose `law` is [rows, V] or [V]."""
@@ -64,8 +68,8 @@ class Subject:
     def counts(self, weights: Tensor, draws: int, shift: float = 0.0) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """How often each token of one row [V] comes up in the budget's share of `draws`, and the row's law."""
         values, law = self.encode(weights, shift)
-        elements, draws = _CALL_ELEMENTS.get(self.device.type, _DEVICE_CALL_ELEMENTS), self.scaled(draws)
-        rows = max(2, min(draws, elements // len(law)))
+        draws = self.scaled(draws)
+        rows = max(2, min(draws, self.rows_per_call(len(law))))
         counts = np.zeros(len(law), dtype=np.int64)
         for ids in self.calls(values.expand(rows, -1), law, math.ceil(draws / rows)):
             if rows < len(law):

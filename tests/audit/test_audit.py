@@ -1,5 +1,7 @@
 import functools
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -76,6 +78,66 @@ def test_a_tail_of_the_right_mass_on_one_token_is_rejected():
         lambda probs: mk.sample_probs(probs).clamp(max=1) * (probs.shape[1] - 1), probes=["tail"], budget=0.3
     )
     assert "Id 50,256 took" in report.findings[0].message
+
+
+@compiled
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda probs: mk.sample_probs(probs) % 65536,
+        lambda probs: mk.sample_probs(probs) % 2**17,
+        lambda probs: mk.sample_probs(probs).clamp(max=2**18 - 2),
+        lambda probs: mk.sample_probs(probs).numpy().astype(np.uint16),
+        lambda probs: mk.sample_probs(probs[:, : 2**17], check=False).clamp(min=0),
+        lambda probs: (ids := mk.sample_probs(probs)) - (ids >= 65536) * (ids % 2),
+    ],
+)
+def test_a_sampler_that_only_fails_on_wide_rows_is_rejected_at_any_budget(function):
+    report = audit(function, budget=0.001)
+    assert [finding.probe for finding in report.findings if not finding.passed] == ["vocabulary"]
+    assert "where only id" in report.findings[-1].message
+
+
+def noise_that_repeats(probs):
+    """Gumbel noise whose column index has 17 bits. Every one-hot row comes out right."""
+    noise = -torch.rand(len(probs), 2**17, dtype=torch.float64).log()
+    return (probs / noise.repeat(1, 2)[:, : probs.shape[1]]).argmax(-1)
+
+
+def test_noise_that_repeats_along_a_wide_row_is_rejected():
+    report = audit(noise_that_repeats, probes=["vocabulary"], budget=0.1, vocab_size=2**18)
+    assert "from id 131,072 up were drawn 0 times" in report.findings[0].message
+
+
+@compiled
+def test_the_named_widths_replace_the_default_ones():
+    def wrapping_at(limit, **options):
+        return audit(lambda probs: mk.sample_probs(probs) % limit, probes=["vocabulary"], budget=0.05, **options)
+
+    assert "pass vocab_size" in str(wrapping_at(2**16))
+    assert wrapping_at(2**16, vocab_size=[2, 3, np.int64(2**16)])
+    assert wrapping_at(2**18)
+    assert "only id 262,144 is possible, it drew 0." in repr(wrapping_at(2**18, vocab_size=2**18 + 1))
+
+
+def test_a_failed_assertion_gives_the_verdict_and_the_cause_in_one_whole_line(tmp_path):
+    (tmp_path / "test_theirs.py").write_text(
+        "import mdm_kernels as mk\n"
+        "def cold(logits): return mk.sample(logits, temperature=0.5)\n"
+        "def test_it(): assert mk.testing.audit(cold, 'logits', probes=['support', 'bulk'], budget=0.01)\n"
+    )
+    words = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--rootdir", tmp_path, tmp_path]
+    shown = subprocess.run(words, capture_output=True, text=True).stdout
+    line = next(line for line in shown.splitlines() if line.startswith("E "))
+    assert "assert <FAILED: bulk. " in line and line.endswith(".>")
+    assert "\\n" not in shown and "..." not in line
+
+
+def test_a_long_verdict_fits_what_pytest_shows_and_leads_with_the_root_cause():
+    report = audit(CASES["noise shared between rows"].function, probes=["bulk", "rows"], budget=0.25)
+    assert repr(report).startswith("<FAILED: bulk, rows. Rows ")
+    wordy = audit(lambda probs: int("two\nlines " * 100))
+    assert len(repr(wordy)) <= 240 < len(str(wordy)) and repr(wordy).endswith(" ...>")
 
 
 def two_rows_share(probs):
@@ -191,6 +253,13 @@ def test_the_stated_sensitivity_is_caught_nine_times_in_ten():
         {"probes": []},
         {"probes": ["x"]},
         {"dtype": torch.int64},
+        {"vocab_size": 1},
+        {"vocab_size": 2 * 10**9},
+        {"vocab_size": range(2, 2 * 10**9)},
+        {"vocab_size": []},
+        {"vocab_size": "50257"},
+        {"vocab_size": 50_257.0},
+        {"vocab_size": 50_257, "probes": ["bulk"]},
     ],
 )
 def test_bad_options_are_refused_by_name(options):

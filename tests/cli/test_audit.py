@@ -15,6 +15,7 @@ def project(tmp_path, monkeypatch):
         "from their_helper import sample_probs\nprint('loading')\nSIZE = 3\n"
         "class Model:\n    draw = staticmethod(sample_probs)\n"
         "def angry(probs):\n    raise RuntimeError('no \\x1b[2J luck')\n"
+        "def short_ids(probs):\n    return sample_probs(probs) % 65536\n"
     )
     (tmp_path / "unfinished.py").write_text("def f(:")
     monkeypatch.chdir(tmp_path)
@@ -42,6 +43,15 @@ def test_a_module_or_a_file_finds_its_neighbours_and_its_prints_stay_out_of_the_
         assert [finding["probe"] for finding in report["findings"]] == ["support", "bulk"]
 
 
+def test_the_widths_to_probe_can_be_named(capsys, project):
+    words = ["audit", "their_code:short_ids", "--probe", "vocabulary", "--budget", 0.05]
+    assert command(capsys, *words)[0] == 1
+    assert command(capsys, *words, "--vocab-size", 50258)[0] == 0
+    status, out, _ = command(capsys, *words, "--vocab-size", 126464, "--vocab-size", 50258)
+    assert status == 1
+    assert "126,464 tokens" in out
+
+
 def test_a_sampler_that_raises_is_reported_once_and_harmlessly(capsys, project):
     status, out, _ = command(capsys, "audit", "their_code:angry")
     assert (status, out.count("RuntimeError")) == (1, 1)
@@ -59,6 +69,8 @@ def test_a_sampler_that_raises_is_reported_once_and_harmlessly(capsys, project):
         (["mdm_kernels:__version__"], "not a function"),
         (["mdm_kernels:sample", "--keyword", "gumbel"], "NAME=VALUE"),
         (["mdm_kernels:sample", "--budget", "0"], "--budget"),
+        (["mdm_kernels:sample", "--budget", "2e9"], "--budget"),
+        (["mdm_kernels:sample", "--vocab-size", "2000000000"], "from 2 to 4194304"),
     ],
 )
 def test_a_usage_error_is_one_line(capsys, project, words, cause):
