@@ -7,6 +7,7 @@ import torch
 
 import mdm_kernels as mk
 from mdm_kernels._bench import cell, inputs, peers, report, timing
+from mdm_kernels.backends import _registry
 
 _CPU = torch.device("cpu")
 _PROMPTS = ("In the beginning", "And the king said", "Blessed are")
@@ -14,7 +15,7 @@ _PROMPTS = ("In the beginning", "And the king said", "Blessed are")
 
 def main(rows: int = 256, vocabulary: int = 50_257, seconds: float = 0.4) -> None:
     backend, model = mk.backends.available(_CPU)[0], mk.models.load()
-    instruction_set = getattr(mk.backends._load(backend), "instruction_set", None)
+    instruction_set = getattr(_registry.load(backend), "instruction_set", None)
     detail = f" ({instruction_set}, threads: {torch.get_num_threads()})" if instruction_set else ""
     print(f"Backend: {backend}{detail}\n")
 

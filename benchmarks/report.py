@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import _figures, _parts, end_to_end, grid, targets
+from benchmarks import _figures, _parts, end_to_end, grid, overheads, targets
 from benchmarks._parts import Record
 from mdm_kernels import _files
 from mdm_kernels._bench import machine, report
@@ -43,6 +43,7 @@ def _targets(folder: Path) -> str:
     if not rows:
         return ""
     rows += targets.from_other_results(folder)
+    rows += [one for one in _records(folder, "targets", *overheads.PARTS) if not one["target"]]
     return table(["case", "measured", "target", "result", "from"], map(targets.columns, rows))
 
 

@@ -18,9 +18,11 @@ import torch
 from torch import Tensor
 
 import mdm_kernels as mk
-from benchmarks import _baselines, _parts, end_to_end, grid
+from benchmarks import _baselines, _parts, end_to_end, grid, overheads
 from benchmarks._parts import CPU, Record
+from benchmarks._ratios import checked, race, ratio, row, usual_shape, zipf
 from mdm_kernels._bench import cell, inputs, memory, peers, report, timing
+from mdm_kernels.backends import _registry
 from mdm_kernels.backends._cpu import Cpu
 
 _RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt, "over": operator.gt}
@@ -34,11 +36,6 @@ _MOST_READS = {"inverse CDF": 1.75, "Gumbel": 2.25, "scored": 2.5, "top-p 0.9": 
 _METHODS = ("inverse CDF", "Gumbel")
 
 
-def row(case: str, value: float | None, unit: str, target: tuple[str, float] | None = None, basis: str = "") -> Record:
-    """A figure, and the target that it is held to. A value of None was not measured."""
-    return {"case": case, "value": value, "unit": unit, "target": target, "basis": basis}
-
-
 def verdict(record: Record) -> str:
     if record["value"] is None:
         return "not measured"
@@ -48,35 +45,10 @@ def verdict(record: Record) -> str:
     return "met" if _RELATIONS[relation](record["value"], limit) else "MISSED"
 
 
-def _ratio(
-    case: str, top: timing.Timing, bottom: timing.Timing, unit: str, target: tuple[str, float] | None = None
-) -> Record:
-    basis = " / ".join(report.duration(one.median) + " (one run)" * (one.runs == 1) for one in (top, bottom))
-    return {**row(case, top.median / bottom.median, unit, target, basis), "timings": [top.record(), bottom.record()]}
-
-
-def _shape(args: argparse.Namespace) -> tuple[int, int]:
-    return (4, 257) if args.quick else (1024, 50_257)
-
-
-def _zipf(rows: int, vocabulary: int, quick: bool, dtype: torch.dtype = torch.float32) -> inputs.Rotation:
-    bank = inputs.Bank("zipf", inputs.synthetic("zipf", vocabulary, 8 if quick else None), dtype)
-    return _parts.rotation(bank, rows, inputs.Arena(CPU), quick)
-
-
-def _checked(draw: Callable[..., Tensor], rotation: inputs.Rotation) -> timing.Timer:
-    cell.compare_with_reference(draw, rotation.first)
-    return timing.timer(draw, rotation.take, CPU)
-
-
-def _race(timers: dict[str, timing.Timer], seconds: float, args: argparse.Namespace) -> dict[str, timing.Timing]:
-    return timing.interleave(timers, 0.0005 if args.quick else seconds, CPU)
-
-
 def draws(args: argparse.Namespace) -> Iterator[Record]:
-    rows, vocabulary = _shape(args)
+    rows, vocabulary = usual_shape(args)
     shape = f"{rows:,} x {vocabulary:,}"
-    rotations = {name: _zipf(rows, vocabulary, args.quick, getattr(torch, name)) for name in ("float32", "bfloat16")}
+    rotations = {name: zipf(rows, vocabulary, args.quick, getattr(torch, name)) for name in ("float32", "bfloat16")}
     others: dict[str, Callable[[Tensor], Tensor]] = {
         "read": peers.yardsticks(CPU)[0].function,
         "usual": peers.gumbel_float32,
@@ -84,23 +56,23 @@ def draws(args: argparse.Namespace) -> Iterator[Record]:
     }
     timers = {name: timing.timer(function, rotations["float32"].take, CPU) for name, function in others.items()}
     for dtype, rotation in rotations.items():
-        timers |= {f"{name}, {dtype}": _checked(draw, rotation) for name, draw in _DRAWS.items()}
-    timed = _race(timers, 1.0, args)
+        timers |= {f"{name}, {dtype}": checked(draw, rotation) for name, draw in _DRAWS.items()}
+    timed = race(timers, 1.0, args)
     for name, limit in _MOST_READS.items():
         for dtype in rotations:
             case = f"{name}, {dtype}"
-            yield _ratio(f"{shape}, {case}", timed[case], timed["read"], "x amax on float32", ("at most", limit))
+            yield ratio(f"{shape}, {case}", timed[case], timed["read"], "x amax on float32", ("at most", limit))
     for name in _METHODS:
         own = timed[f"{name}, float32"]
-        yield _ratio(f"{name} against softmax and float32 Gumbel", timed["usual"], own, "x faster", ("at least", 25))
+        yield ratio(f"{name} against softmax and float32 Gumbel", timed["usual"], own, "x faster", ("at least", 25))
     scored, plain = timed["scored, float32"], timed["inverse CDF, float32"]
-    yield _ratio("sample_scored against sample", scored, plain, "x the time", ("at most", 1.6))
-    yield _ratio("top-p against sorting", timed["sort"], timed["top-p 0.9, float32"], "x faster", ("at least", 20))
+    yield ratio("sample_scored against sample", scored, plain, "x the time", ("at most", 1.6))
+    yield ratio("top-p against sorting", timed["sort"], timed["top-p 0.9, float32"], "x faster", ("at least", 20))
 
 
 def step(args: argparse.Namespace) -> Iterator[Record]:
-    length, vocabulary = _shape(args)
-    rotation = _zipf(8 * length, vocabulary + 1, args.quick)
+    length, vocabulary = usual_shape(args)
+    rotation = zipf(8 * length, vocabulary + 1, args.quick)
     x, logits = torch.full((8, length), vocabulary), rotation.first.view(8, length, -1)
     fused = functools.partial(mk.first_hitting_step, logits=logits, mask_id=vocabulary)
     if not torch.equal(fused(x, seed=1), fused(x, seed=1, backend="reference")):
@@ -109,21 +81,21 @@ def step(args: argparse.Namespace) -> Iterator[Record]:
         "step": timing.timer(fused, lambda calls: [x] * calls, CPU),
         "rows": timing.timer(mk.sample, functools.partial(rotation.take, rows=8), CPU),
     }
-    timed = _race(timers, 0.5, args)
+    timed = race(timers, 0.5, args)
     case = f"first_hitting_step on {list(logits.shape)} against drawing 8 rows"
-    yield _ratio(case, timed["step"], timed["rows"], "x the time", ("at most", 3))
+    yield ratio(case, timed["step"], timed["rows"], "x the time", ("at most", 3))
 
 
 def scaling(args: argparse.Namespace) -> Iterator[Record]:
-    rows, vocabulary = _shape(args)
-    base = _zipf(rows, vocabulary, args.quick)
+    rows, vocabulary = usual_shape(args)
+    base = zipf(rows, vocabulary, args.quick)
     for grown, shape in {"rows": (10 * rows, vocabulary), "vocabulary": (rows, 10 * vocabulary)}.items():
-        large = _zipf(*shape, args.quick)
-        timers = {f"{name}, base": _checked(_DRAWS[name], base) for name in _METHODS}
-        timed = _race(timers | {name: _checked(_DRAWS[name], large) for name in _METHODS}, 0.7, args)
+        large = zipf(*shape, args.quick)
+        timers = {f"{name}, base": checked(_DRAWS[name], base) for name in _METHODS}
+        timed = race(timers | {name: checked(_DRAWS[name], large) for name in _METHODS}, 0.7, args)
         for name in _METHODS:
             case = f"ten times the {grown}, {name}"
-            yield _ratio(case, timed[name], timed[f"{name}, base"], "x the time", ("at most", 11))
+            yield ratio(case, timed[name], timed[f"{name}, base"], "x the time", ("at most", 11))
         # Allowed: 64 bytes for each row, and for each thread a row of float64 values and weights.
         allowed = 64 * shape[0] + 16 * shape[1] * torch.get_num_threads() + memory.RESOLUTION
         peaks = [memory.peak(functools.partial(draw, large.first), CPU)[1] for draw in _DRAWS.values()]
@@ -148,7 +120,7 @@ def _on_threads(count: int, timer: timing.Timer, calls: int) -> float:
 
 def threads(args: argparse.Namespace) -> Iterator[Record]:
     """Compute-bound: the rows are views of two, which stay in each core's own cache."""
-    rows, vocabulary = _shape(args)
+    rows, vocabulary = usual_shape(args)
     logits = inputs.synthetic("zipf", vocabulary, 2).expand(rows // 2, -1, -1)
     for name in _METHODS:
         case, target = f"two threads against one, in cache, {name}", ("at least", 1.7)
@@ -156,8 +128,8 @@ def threads(args: argparse.Namespace) -> Iterator[Record]:
             yield row(case, None, "x faster", target, "this machine has one core")
             continue
         timer = timing.timer(_DRAWS[name], lambda calls: [logits] * calls, CPU)
-        timed = _race({str(count): functools.partial(_on_threads, count, timer) for count in (1, 2)}, 0.5, args)
-        yield _ratio(case, timed["1"], timed["2"], "x faster", target)
+        timed = race({str(count): functools.partial(_on_threads, count, timer) for count in (1, 2)}, 0.5, args)
+        yield ratio(case, timed["1"], timed["2"], "x faster", target)
 
 
 class _Enough(Exception):
@@ -186,20 +158,20 @@ def _time_in_generate(model: mk.models.MDM, x: Tensor, calls: int) -> tuple[floa
 
 def generate(args: argparse.Namespace) -> Iterator[Record]:
     name, length, calls = ("tiny", 8, 4) if args.quick else ("MDLM's size", 256, 32)
-    model = _baselines.random_model(name, _shape(args)[1] + 1)
+    model = _baselines.random_model(name, usual_shape(args)[1] + 1)
     x, position = torch.full((1, length), model.mask_id), torch.zeros(1, 1, dtype=torch.int64)
     forms = {"whole": lambda _: model(x), "one row": lambda _: model.logits_at(x, None, position)}
-    timed = _race({form: timing.timer(call, timing.no_input, CPU) for form, call in forms.items()}, 3.0, args)
+    timed = race({form: timing.timer(call, timing.no_input, CPU) for form, call in forms.items()}, 3.0, args)
     _time_in_generate(model, x, 1)
     total, in_model = _time_in_generate(model, x, calls)
     basis = f"{report.duration(total - in_model)} of {report.duration(total)}: the set-up and the first {calls} calls"
     case = f"{name}, L = {length}"
     yield row(f"generate outside the model, {case}", 100 * (1 - in_model / total), "% of the time", ("under", 1), basis)
-    yield _ratio(f"logits_at, {case}", timed["whole"], timed["one row"], "x faster", ("at least", 1.2))
+    yield ratio(f"logits_at, {case}", timed["whole"], timed["one row"], "x faster", ("at least", 1.2))
 
 
 def _compiled_backend() -> Cpu:
-    backend = mk.backends._select("cpu", CPU)
+    backend = _registry.select("cpu", CPU)
     assert isinstance(backend, Cpu)
     return backend
 
@@ -214,15 +186,15 @@ def _on_kernels(kernels: Cpu, draw: Callable[..., Tensor], logits: Tensor, **opt
 
 
 def instruction_sets(args: argparse.Namespace) -> Iterator[Record]:
-    rotation = _zipf(*_shape(args), args.quick)
+    rotation = zipf(*usual_shape(args), args.quick)
     timers = {
-        f"{kernels} kernels, {name}": _checked(functools.partial(_on_kernels, Cpu(kernels), draw), rotation)
+        f"{kernels} kernels, {name}": checked(functools.partial(_on_kernels, Cpu(kernels), draw), rotation)
         for kernels in _compiled_backend().native.instruction_sets()
         for name, draw in _DRAWS.items()
     }
-    timed = _race({**timers, "read": timing.timer(peers.yardsticks(CPU)[0].function, rotation.take, CPU)}, 0.4, args)
+    timed = race({**timers, "read": timing.timer(peers.yardsticks(CPU)[0].function, rotation.take, CPU)}, 0.4, args)
     for case in timers:
-        yield _ratio(case, timed[case], timed["read"], "x amax on float32")
+        yield ratio(case, timed[case], timed["read"], "x amax on float32")
 
 
 def redone(args: argparse.Namespace) -> Iterator[Record]:
@@ -243,7 +215,7 @@ def redone(args: argparse.Namespace) -> Iterator[Record]:
 
 PARTS: dict[str, _parts.Part] = {
     part.__name__: part for part in (draws, step, scaling, threads, generate, instruction_sets, redone)
-}
+} | overheads.PARTS
 
 
 def from_other_results(folder: Path) -> list[Record]:

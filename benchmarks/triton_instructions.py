@@ -11,7 +11,8 @@ import os
 import torch
 
 from benchmarks.cuda_instructions import H100_INSTRUCTIONS_PER_BYTE
-from mdm_kernels.backends._interface import Law, Scores
+from mdm_kernels._core.kernels import Scores
+from mdm_kernels._core.law import Law
 
 LOOPS = {
     "greedy": (Law(temperature=0.0), Scores.NONE),

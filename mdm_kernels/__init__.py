@@ -5,12 +5,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mdm_kernels import backends, samplers, schedules
-from mdm_kernels._ancestral_step import ancestral_step
-from mdm_kernels._confidence_step import confidence_step
-from mdm_kernels._draws import Draw, sample, sample_probs, sample_scored
-from mdm_kernels._first_hitting_steps import Hit, first_hit, first_hitting_step, unmask
+from mdm_kernels._core.options import DrawOptions
 from mdm_kernels._generate import Denoiser, Generation, Step, generate
-from mdm_kernels._options import DrawOptions
+from mdm_kernels._ops.ancestral_step import ancestral_step
+from mdm_kernels._ops.confidence_step import confidence_step
+from mdm_kernels._ops.first_hit import Hit, first_hit
+from mdm_kernels._ops.first_hitting_step import first_hitting_step
+from mdm_kernels._ops.sample import Draw, sample, sample_probs, sample_scored
+from mdm_kernels._ops.unmask import unmask
 from mdm_kernels.samplers import Ancestral, Confidence, FirstHitting
 
 if TYPE_CHECKING:

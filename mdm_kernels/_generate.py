@@ -1,18 +1,27 @@
 """`generate`: fill in every mask, with any sampler."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from mdm_kernels import _checks, _extras, _options, _step_inputs, backends
-from mdm_kernels._options import DrawOptions, Settings
+from mdm_kernels import _extras
+from mdm_kernels._core import checks, devices, rules
+from mdm_kernels._core.drawer import home
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._decode.blocks import Blocks
+from mdm_kernels._decode.caller import Denoiser as Denoiser
+from mdm_kernels._decode.caller import ModelCaller
+from mdm_kernels._decode.decoder import Decoder
+from mdm_kernels._decode.keys import SlotKeys
+from mdm_kernels._decode.state import State
+from mdm_kernels._ops import step_inputs
+from mdm_kernels.backends import _registry
 from mdm_kernels.samplers import FirstHitting, Run, Sampler
-from mdm_kernels.samplers._network import Denoiser as Denoiser
-from mdm_kernels.samplers._network import Network
 from mdm_kernels.schedules import Linear, Schedule
 
 Sequences = Tensor | Sequence[Tensor] | Sequence[Sequence[int]]
@@ -49,20 +58,20 @@ def as_batch(x: Sequences, pad_id: int) -> Tensor:
         listed: list[Tensor] = []
         for number, one in enumerate(x):
             if isinstance(one, list | tuple):
-                one = torch.tensor(
-                    [_checks.integer(f"each id in x[{number}]", token, -(2**63)) for token in one]
-                ).long()
-            listed.append(_checks.integers(f"x[{number}]", one, listed[0].device if listed else None))
+                one = torch.tensor([checks.integer(f"each id in x[{number}]", token, -(2**63)) for token in one]).long()
+            listed.append(checks.integers(f"x[{number}]", one, listed[0].device if listed else None))
             if listed[-1].dim() != 1:
                 raise ValueError(f"x[{number}] must be one sequence, [L], got shape {list(listed[-1].shape)}")
         x = torch.nn.utils.rnn.pad_sequence(listed, batch_first=True, padding_value=pad_id)
-    return _checks.sequences(x)
+    return checks.sequences(x)
 
 
-def batch_settings(options: DrawOptions, x: Tensor) -> Settings:
-    settings, seed = _step_inputs.sequence_settings(options, x.shape, x.device), options.get("seed")
-    if isinstance(seed, Tensor) and seed.dim() and len(x) == 1:
-        return settings._replace(seeds=seed.long().reshape(1))  # A sequence's own seed, even in a batch of one.
+def batch_settings(draw: DrawOptions, x: Tensor) -> Settings:
+    settings = step_inputs.sequence_settings(draw, x.shape, x.device)
+    given, seed = draw.get("seed"), settings.keys.seed
+    if isinstance(given, Tensor) and given.dim() and len(x) == 1 and isinstance(seed, PerRow):
+        own = PerRow(seed.values, 1)  # A sequence's own seed, even in a batch of one.
+        return settings._replace(keys=settings.keys._replace(seed=own))
     return settings
 
 
@@ -115,41 +124,50 @@ def generate(
         raise TypeError(f"sampler must be a Sampler, such as mdm_kernels.FirstHitting(), got {sampler!r}")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable, got {type(callback).__name__}")
-    mask_id, pad_id = _checks.integer("mask_id", mask_id, 0), _checks.integer("pad_id", pad_id, -(2**53), 2**53)
+    mask_id = checks.integer("mask_id", mask_id, 0)
+    pad_id = checks.integer("pad_id", pad_id, -(2**53), 2**53)
     if pad_id == mask_id:
         raise ValueError(f"pad_id and mask_id are both {mask_id}, so padding would be filled in")
     if block_length is not None:
-        block_length = _checks.integer("block_length", block_length, 1)
-    guidance, x = _checks.number("guidance", guidance, -1), as_batch(x, pad_id)
-    schedule, kind, settings = _step_inputs.schedule(schedule), _options.score_kind(scores), batch_settings(draw, x)
-    backends._select(settings.backend, x.device)  # Refuse a missing backend before the first model call.
+        block_length = checks.integer("block_length", block_length, 1)
+    guidance = checks.number("guidance", guidance, -1)
+    x = as_batch(x, pad_id)
+    schedule = step_inputs.schedule(schedule)
+    recorded = rules.score_kind(scores)
+    settings = batch_settings(draw, x)
+    backend = _registry.select(settings.backend, x.device)
 
-    prompt = (x != mask_id) & (x != pad_id) & (x >= 0) if guidance else None
-    network = Network(denoiser, mask_id, guidance, bool(shift_logits), prompt)
-    total = int((x == mask_id).sum())
+    state = State(x, mask_id, home(backend, x.device))
+    caller = ModelCaller(
+        denoiser, x, state.home, mask_id=mask_id, pad_id=pad_id, guidance=guidance, shift_logits=bool(shift_logits)
+    )
+    keys = SlotKeys(settings, state)
+    blocks = Blocks(torch.from_numpy(state.places >= 0), block_length)
+    with _reporting(state.total, callback, progress) as after_call:
+        decoder = Decoder(state, caller, backend, settings, keys, scores=recorded, after_call=after_call)
+        if state.total:
+            sampler.decode(Run(decoder, keys, blocks, schedule))
+    state.refuse_invalid_rows()
+    if state.masked.any():
+        raise RuntimeError(f"{type(sampler).__name__}.decode returned with {state.masked.sum()} masks left")
+    tokens, order, logprobs = (
+        devices.delivered(part, x.device) for part in (state.tokens, state.order, state.logprobs)
+    )
+    return Generation(tokens, order, logprobs, state.calls)
+
+
+@contextlib.contextmanager
+def _reporting(
+    total: int, callback: Callable[[Step], object] | None, progress: bool
+) -> Iterator[Callable[[State], None] | None]:
+    """What to do after each call. Neither the bar nor a `Step` makes the host wait for the device."""
     bar: Any = _extras.require("tqdm.auto", "models").tqdm(total=total, unit="token") if progress else None
 
-    def after_call(run: Run) -> None:
+    def after_call(state: State) -> None:
         if bar is not None:
-            bar.update(total - int(run.masked.sum()) - bar.n)
+            bar.update(total - state.remaining - bar.n)
         if callback is not None:
-            callback(Step(run._calls - 1, run._tokens.clone(), int(run.masked.sum()), total))
+            callback(Step(state.calls - 1, state.tokens.to(state.device, copy=True), state.remaining, total))
 
     with contextlib.nullcontext() if bar is None else bar:
-        run = Run(network, x, settings, schedule, block_length, kind, after_call)
-        if total:
-            sampler.decode(run)
-    return _finished(run, sampler)
-
-
-def _finished(run: Run, sampler: Sampler) -> Generation:
-    if run.masked.any():
-        raise RuntimeError(f"{type(sampler).__name__}.decode returned with {int(run.masked.sum())} masks left")
-    for sequence, position in run._logprobs.isnan().nonzero()[:1].tolist():
-        raise ValueError(
-            f"the denoiser's row for position {position} of sequence {sequence} held NaN or +inf, had nothing left to "
-            "draw, or had an invalid temperature; check=True stops at once and says which"
-        )
-    device = run._tokens.device
-    logprobs = run._logprobs if run._logprobs.device == device else run._logprobs.float().to(device)
-    return Generation(run._tokens, run._order.to(device), logprobs, run._calls)
+        yield None if bar is None and callback is None else after_call

@@ -9,6 +9,7 @@ what must be installed. The status is 0 if every step passed, 1 if one failed, a
 import argparse
 import contextlib
 import datetime
+import functools
 import importlib.util
 import json
 import os
@@ -32,6 +33,8 @@ SOURCES = ("pyproject.toml", "setup.py", "CMakeLists.txt", "MANIFEST.in", "READM
 TEST_SOURCES = ("pyproject.toml", "tests", "benchmarks", "scripts")
 SHAPES = ((8192, 50258), (64, 128256))
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
+#: The steps in order, each with the share of the time limit by which it must end.
+SHARES = {"machine": 0.1, "build": 0.3, "doctor": 0.4, "tests": 0.7, "timings": 0.8, "decoding": 0.89, "sanitizer": 1.0}
 STATUSES = {"passed": 0, "failed": 1, "incomplete": 3}
 PYTHON = (sys.executable, "-B")
 GRACE_SECONDS = 10  # For a command that is out of time to write what it has.
@@ -257,19 +260,28 @@ class Check:
                 measured.append(json.loads(path.read_text(encoding="utf-8")))
         return outcome(results, tables=[done.output.splitlines()[-100:] for done in results], bench=measured)
 
+    def decoding(self, deadline: float) -> Step:
+        path = self.folder / "bench-confidence.json"
+        command = [*PYTHON, "-m", "mdm_kernels", "bench", "--confidence", "--device", self.device]
+        command += ["--seconds", "0.02" if self.rehearsal else "0.3", "--json", str(path)]
+        done = self.run(command, deadline)
+        measured = [json.loads(path.read_text(encoding="utf-8"))] if path.exists() else []
+        return outcome([done], tables=[done.output.splitlines()[-100:]], bench=measured)
+
 
 def _names_a_gpu_test(path: Path) -> bool:
     text = path.read_text(encoding="utf-8")
     return path.parent.name in ("conformance", "gpu") or "mark.gpu" in text or '-gpu"' in text
 
 
-def write_atomically(path: Path, results: Step) -> None:
-    """By the package's own helper, loaded alone because importing the package needs torch."""
+@functools.cache
+def files() -> Any:
+    """The package's atomic writes and claims, loaded alone because importing the package needs torch."""
     specification = importlib.util.spec_from_file_location("_files", ROOT / "mdm_kernels" / "_files.py")
     assert specification and specification.loader
-    files = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(files)
-    files.write_json(path, results)
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
 
 
 def show(name: str, step: Step) -> None:
@@ -297,10 +309,10 @@ def check(
         show(name, result)
         if name == "machine" and result["status"] == "failed":
             return "failed"  # Nothing was checked, so an earlier results file stays.
-        write_atomically(output, results)  # After each step, so that a run that is killed leaves what it had.
+        files().write_json(output, results)  # After each step, so that a run that is killed leaves what it had.
     found = {result["status"] for result in results["steps"].values()}
     results["status"] = next(status for status in ("failed", "incomplete", "passed") if status in found)
-    write_atomically(output, results)
+    files().write_json(output, results)
     print(f"{results['status']}{' (a rehearsal: no GPU was used)' if rehearsal else ''}; the results are in {output}")
     return str(results["status"])
 
@@ -322,10 +334,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"{output} is a folder, expected a file name")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, which ends the children and cleans up.
     try:
-        with tempfile.TemporaryDirectory(prefix="mdm-gpu-check-") as folder:
+        with files().exclusive(output, "--output"), tempfile.TemporaryDirectory(prefix="mdm-gpu-check-") as folder:
             run = Check(Path(folder), args.rehearse, args.jobs)
-            shares = {"machine": 0.1, "build": 0.3, "doctor": 0.4, "tests": 0.75, "timings": 0.87, "sanitizer": 1.0}
-            steps = [(name, getattr(run, name), share) for name, share in shares.items()]
+            steps = [(name, getattr(run, name), share) for name, share in SHARES.items()]
             return STATUSES[check(steps, args.seconds, output, args.rehearse)]
     except KeyboardInterrupt:
         print("gpu-check: interrupted", file=sys.stderr)

@@ -48,6 +48,19 @@ def mixed_weights(rows, vocabulary, dtype=torch.float32, seed=0):
     return (7 * (logits - logits.amax(-1, keepdim=True)).exp()).to(dtype)
 
 
+def problem(batch, length, vocabulary, dtype=torch.float32):
+    """Sequences that go from no masks to all masks, with the mask as the last id."""
+    x = torch.randint(vocabulary - 1, (batch, length), generator=rng())
+    x[torch.rand(batch, length, generator=rng(1)) < torch.linspace(0, 1, batch)[:, None]] = vocabulary - 1
+    return x, mixed_logits(batch * length, vocabulary, dtype).clamp(min=-2000).view(batch, length, vocabulary)
+
+
+def packed(allowed, spare=1):
+    """Bools [..., V] as int32 words, with `spare` in the bits past the last token."""
+    bits = torch.nn.functional.pad(allowed.long(), (0, -allowed.shape[-1] % 32), value=spare)
+    return (bits.unflatten(-1, (-1, 32)) << torch.arange(32)).sum(-1).to(torch.int32)
+
+
 def assert_scores_close(actual, expected, absolute=1e-5, relative=3e-5):
     assert torch.equal(actual.token, expected.token)
     pairs = [(actual.logprob, expected.logprob, 1e-300), (actual.entropy, expected.entropy, 1e-300)]

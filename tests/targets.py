@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mdm_kernels import backends
+from mdm_kernels.backends import _registry
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,15 @@ class Target:
         """Call a public function on this target, with CPU tensors in and out."""
         args, kwargs = tree_map_only(torch.Tensor, self.put, (args, kwargs))
         result = function(*args, **kwargs, backend=self.backend)
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+    def run(self, kernel, *args):
+        """Call a method of the backend, with CPU tensors in and out. What it writes in place is copied back."""
+        moved = tree_map_only(torch.Tensor, self.put, args)
+        result = getattr(self.kernels, kernel)(*moved)
+        for own, copy in zip(tree_leaves(args), tree_leaves(moved), strict=True):
+            if isinstance(own, torch.Tensor) and copy is not own and own.is_contiguous():
+                own.copy_(copy)
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 
     def put(self, tensor):
@@ -35,7 +44,7 @@ class Target:
 
     @property
     def kernels(self):
-        return backends._select(self.backend, torch.empty(0, device=self.device).device)
+        return _registry.select(self.backend, torch.empty(0, device=self.device).device)
 
 
 def __getattr__(name):
@@ -49,10 +58,10 @@ def __getattr__(name):
 
 NARROWER_CPUS = ("avx2", "baseline")
 for _name in NARROWER_CPUS:
-    backends._SOURCES[f"cpu-{_name}"] = (__name__, f"Cpu_{_name}")
-backends._SOURCES["cpu-neon"] = ("tests.cpu.out_of_process", "Neon")
-backends._SOURCES["cpu-sanitized"] = ("tests.cpu.out_of_process", "Sanitized")
-backends._SOURCES["cuda-emulated"] = ("tests.cuda.emulated", "Emulated")
+    _registry.SOURCES[f"cpu-{_name}"] = (__name__, f"Cpu_{_name}")
+_registry.SOURCES["cpu-neon"] = ("tests.cpu.out_of_process", "Neon")
+_registry.SOURCES["cpu-sanitized"] = ("tests.cpu.out_of_process", "Sanitized")
+_registry.SOURCES["cuda-emulated"] = ("tests.cuda.emulated", "Emulated")
 
 REFERENCE = Target("reference")
 TARGETS = {
@@ -71,7 +80,7 @@ TARGETS = {
 def problem_with(target):
     if target.device == "cuda" and not torch.cuda.is_available():
         return "needs a GPU"
-    return backends._problem(target.backend, torch.device(target.device))
+    return _registry.problem(target.backend, torch.device(target.device))
 
 
 def parameters(names):

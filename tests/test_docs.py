@@ -12,6 +12,11 @@ import mdm_kernels as mk
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted((ROOT / "mdm_kernels").rglob("*.py"))
+    if ">>> " in path.read_text()
+]
 BLOCK = re.compile(r"^(<!-- not run[^\n]*-->\n+)?```python\n(.*?)^```", re.M | re.S)
 
 
@@ -41,9 +46,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", ["draws", "first_hitting_steps", "ancestral_step", "confidence_step", "generate"])
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_docstring_examples(name):
-    result = doctest.testmod(importlib.import_module(f"mdm_kernels._{name}"))
+    torch.manual_seed(0)
+    result = doctest.testmod(importlib.import_module(name))
     assert result.attempted and not result.failed
 
 

@@ -33,13 +33,14 @@ def main(argv: list[str] | None = None) -> None:
     add("--overwrite", action="store_true", help="start afresh")
     add("--publish", action="store_true", help="write the results and figures that the docs show")
     args = parser.parse_args(argv)
+    path, folder = (PUBLISHED, ROOT / "docs" / "figures") if args.publish else (args.out / "results.json", args.out)
     try:
-        results = _measure(args)
+        with _files.exclusive(args.out / "samples.json", "--out"), _files.exclusive(path, "--out, without --publish"):
+            results = _measure(args)
+            _files.write_json(path, results)
+            figures.draw_all(results, folder)
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"reproduce: error: {error}")
-    path, folder = (PUBLISHED, ROOT / "docs" / "figures") if args.publish else (args.out / "results.json", args.out)
-    _files.write_json(path, results)
-    figures.draw_all(results, folder)
     print(figures.table(results))
     print(f"{results['cpu_seconds'] / 60:.1f} minutes of CPU in all. Results: {path}. Figures: {folder}")
 
@@ -55,7 +56,8 @@ def _measure(args: argparse.Namespace) -> Record:
     if settings["body"] == "bfloat16":
         _lower_the_body(model)
     plan = {arm: max(2, math.ceil(count * args.scale)) for arm, count in arms.PLAN.items()}
-    arms.run(sweep, plan, model, scorer, args.length, args.seed)
+    with sweep.journaling():
+        arms.run(sweep, plan, model, scorer, args.length, args.seed)
 
     path, wanted = args.out / "single_step.json", {**settings, "scale": args.scale}
     if args.overwrite or not path.exists() or json.loads(path.read_bytes())["settings"] != wanted:

@@ -1,15 +1,15 @@
 // The random stream: Philox4x32-10 keyed by logical coordinates. docs/randomness.md gives the layout, and
-// mdm_kernels/backends/_random.py is its specification. Users' seeds depend on every line here.
+// mdm_kernels/backends/_reference/philox.py is its specification. Users' seeds depend on every line here.
 #pragma once
 
 #include <cmath>
 
-#include "common/portable.h"
+#include "common/per_row.h"
 
 namespace mdm {
 
-// The first values of Purpose in mdm_kernels/backends/_interface.py.
-enum Purpose : uint32_t { kInverseCdf, kGumbelLead, kGumbelTail, kChoice };
+// The first values of Purpose in mdm_kernels/_core/rng.py.
+enum Purpose : uint32_t { kInverseCdf, kGumbelLead, kGumbelTail, kChoice, kTime, kCoin, kStay, kRank };
 
 constexpr uint32_t kPhiloxMultiplier0 = 0xD2511F53, kPhiloxMultiplier1 = 0xCD9E8D57;
 constexpr uint32_t kPhiloxKeyStep0 = 0x9E3779B9, kPhiloxKeyStep1 = 0xBB67AE85;
@@ -44,7 +44,7 @@ MDM_INLINE Words philox(uint64_t key, Words c) {
 }
 
 // The randomness of one row.
-struct RowStream {
+struct RowKeys {
   uint64_t key;
   uint64_t offset;
   uint32_t row;
@@ -77,19 +77,18 @@ struct RowStream {
   }
 };
 
-// Stream in mdm_kernels/backends/_interface.py.
-struct Stream {
-  int64_t seed;
-  const int64_t* seeds;  // Or null.
-  uint32_t rows_per_seed;
-  uint64_t offset;
-  const int64_t* ids;  // Or null.
+// `RngKeys` in mdm_kernels/_core/rng.py.
+struct RngKeys {
+  PerRow<int64_t> seed, offset;
+  const int64_t* ids = nullptr;
 
-  MDM_INLINE RowStream of_id(uint32_t id) const {
-    return {static_cast<uint64_t>(seeds ? seeds[id / rows_per_seed] : seed), offset, id % rows_per_seed};
+  MDM_INLINE RowKeys at(uint32_t place) const {
+    const uint32_t id = ids ? static_cast<uint32_t>(ids[place]) : place;
+    const uint32_t row = seed.values ? id % seed.rows_per_value : id;
+    return {static_cast<uint64_t>(seed[id]), static_cast<uint64_t>(offset[id]), row};
   }
 
-  MDM_INLINE RowStream of_row(int64_t n) const { return of_id(static_cast<uint32_t>(ids ? ids[n] : n)); }
+  MDM_FIELDS(seed, offset, ids)
 };
 
 }  // namespace mdm

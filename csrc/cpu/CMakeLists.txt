@@ -2,7 +2,7 @@
 # No fast-math and no contraction: the NaN checks and the error bound depend on each operation as written.
 set(common_flags -Wall -Wextra -Wno-psabi -fno-math-errno -fno-trapping-math -ffp-contract=off)
 
-pybind11_add_module(_cpu_native NO_EXTRAS module.cpp launch.cpp first_hitting.cpp instruction_sets.cpp)
+pybind11_add_module(_cpu_native NO_EXTRAS module.cpp launch.cpp select.cpp choose.cpp instruction_sets.cpp)
 target_compile_options(_cpu_native PRIVATE ${common_flags})
 
 function(add_instruction_set name)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/masses.h"
-#include "cpu/selection.h"
+#include "cpu/quickselect.h"
 
 namespace mdm::cpu {
 namespace {
@@ -52,24 +52,24 @@ double weigh(const Candidates<Real, true>& candidates, const Row<Real>& row, con
 // Whether `survey` should leave the row in the filters' scratch memory. Floats take half of that, which leaves room to
 // narrow a long row down without using the copy up.
 template <class Real>
-MDM_INLINE bool wants_copy(const Job& job) {
+MDM_INLINE bool wants_copy(const Job& job, const RowLaw& own) {
   const bool is_long = job.rows.vocabulary >= 8 * Candidates<Real, true>::kSample;
-  return sizeof(Real) == 4 && is_long && job.law.top_p < 1 && job.law.top_k == 0;
+  return sizeof(Real) == 4 && is_long && own.top_p < 1 && own.top_k == 0;
 }
 
 // Raises `cutoff`. Returns false if float32 weights leave it in doubt. `kept` says whether `all` holds the whole row:
 // on entry its values, and on return also their weights.
 template <class Real>
-bool top_p_cutoff(Row<Real>& row, Candidates<Real, true> all, const Law& law, double temperature, Real& cutoff,
+bool top_p_cutoff(Row<Real>& row, Candidates<Real, true> all, const Law& law, const RowLaw& own, Real& cutoff,
                   bool& kept) {
-  if (sizeof(Real) == 4 && Exp32(temperature).octaves(row.top) > Exp32::kMaxOctave) return false;
-  const Tempering tempering(law.weights, temperature);
+  if (sizeof(Real) == 4 && Exp32(own.temperature).octaves(row.top) > Exp32::kMaxOctave) return false;
+  const Tempering tempering(law.weights, own.temperature);
   if (kept) {
     all.count = row.blocks * kBlock;
   } else {
     all.collect(row, cutoff);
   }
-  const double whole = weigh(all, row, tempering), p = law.top_p, target = p * whole;
+  const double whole = weigh(all, row, tempering), p = own.top_p, target = p * whole;
   const int64_t room = all.weights - all.values;
   Candidates<Real, true> few(all.values + 2 * room * kept, all.weights + 2 * room * kept);
   if (kept) {
@@ -88,20 +88,20 @@ bool top_p_cutoff(Row<Real>& row, Candidates<Real, true> all, const Law& law, do
 
 // Sets the cutoff of a surveyed row. Returns false if it needs float64. Fills in `weighed` if top-p leaves it to hand.
 template <class Real>
-bool apply_filters(const Job& job, Row<Real>& row, double temperature, double* scratch, WeighedRow<Real>& weighed) {
+bool apply_filters(const Job& job, Row<Real>& row, const RowLaw& own, double* scratch, WeighedRow<Real>& weighed) {
   const Law& law = job.law;
   Real* const values = reinterpret_cast<Real*>(scratch);
-  Real cutoff = law.top_k > 0 ? top_k_cutoff(row, values, law.top_k) : row.nothing;
-  if (law.top_p < 1) {
+  Real cutoff = own.top_k > 0 ? top_k_cutoff(row, values, own.top_k) : row.nothing;
+  if (own.top_p < 1) {
     Real by_mass = law.top_p_first ? row.nothing : cutoff;
     Real* const weights = values + Scratch::row(job);
-    bool kept = wants_copy<Real>(job);
-    if (!top_p_cutoff(row, {values, weights}, law, temperature, by_mass, kept)) return false;
+    bool kept = wants_copy<Real>(job, own);
+    if (!top_p_cutoff(row, {values, weights}, law, own, by_mass, kept)) return false;
     if (kept) weighed = {values, weights};
     cutoff = by_mass > cutoff ? by_mass : cutoff;
   }
-  if (law.min_p > 0) {
-    const double least = law.weights ? row.top * pow(law.min_p, temperature) : row.top + temperature * log(law.min_p);
+  if (own.min_p > 0) {
+    const double least = min_p_cutoff(row.top, own.min_p, own.temperature, law.weights);
     if (least > cutoff) cutoff = Real(least) < least ? next_above(Real(least)) : Real(least);
   }
   row.cutoff = cutoff;

@@ -12,9 +12,9 @@ namespace {
 template <class Real>
 class Race {
  public:
-  MDM_INLINE Race(const Job& job, double temperature, RowStream stream)
+  MDM_INLINE Race(const Job& job, double temperature, RowKeys keys)
       : tempering_(job.law.weights, temperature),
-        stream_(stream),
+        keys_(keys),
         floor_(job.law.noise_floor),
         first_token_(job.law.first_token) {}
 
@@ -44,7 +44,7 @@ class Race {
   static constexpr double kSlack = 1e-3;
 
   const Tempering tempering_;
-  const RowStream stream_;
+  const RowKeys keys_;
   const double floor_;
   const uint32_t first_token_;
   Real top_ = 0, winner_value_ = 0;
@@ -61,14 +61,14 @@ class Race {
 
   // Returns lanes among which is the least lead.
   MDM_INLINE U16s fill_leads(Block<Real> block, U64s* first, U64s* last) const {
-    const Words base = stream_.counter(kGumbelLead, (first_token_ + block.index * kBlock) / kTokensPerLead);
+    const Words base = keys_.counter(kGumbelLead, (first_token_ + block.index * kBlock) / kTokensPerLead);
     Counters counters = {U64s{} + base.w0, U64s{} + base.w1, U64s{} + base.w2, U64s{} + base.w3};
     U64s lane;
     for (int i = 0; i < kLanes<double>; ++i) lane[i] = i;
     counters.w0 += lane;
     U16s least = U16s{} + 0xffff;
     for (int v = 0; v < kVectors && v * kLanes<double> * kTokensPerLead < block.size; v += kLeadVectors) {
-      for_leads(U64s{} + stream_.key, counters, kLanes<double>, [&](int k, U64s a, U64s b) {
+      for_leads(U64s{} + keys_.key, counters, kLanes<double>, [&](int k, U64s a, U64s b) {
         first[v + k] = a, last[v + k] = b;
         const U16s lower = U16s(a) < U16s(b) ? U16s(a) : U16s(b);
         least = lower < least ? lower : least;
@@ -116,7 +116,7 @@ class Race {
     }
     while (at_least_bits(highest, splat(float(bar())))) {
       const int i = first_at_least(bounds, block.size, largest(highest)), token = block.index * kBlock + i;
-      const double noise = -log(stream_.exponential(first_token_ + token, load_as<uint16_t>(leads + 2 * i)) + floor_);
+      const double noise = -log(keys_.exponential(first_token_ + token, load_as<uint16_t>(leads + 2 * i)) + floor_);
       const double score = tempering_.gap(block.values[i], top_level_) + noise;
       if (score > best_ || (score == best_ && token < winner))
         winner = token, winner_value_ = block.values[i], winner_noise_ = noise, best_ = score;

@@ -1,8 +1,8 @@
-// A draw as the CPU kernels see it. The fields mirror mdm_kernels/backends/_interface.py, and Python has checked them.
+// A draw, with what the CPU kernels need besides.
 #pragma once
 
-#include "common/formats.h"
-#include "common/random.h"
+#include "common/draw.h"
+#include "cpu/fault_site.h"
 
 namespace mdm::cpu {
 
@@ -14,16 +14,10 @@ constexpr int kPadding = 128;
 // In place of a token. A row is uncertain when a short cut could not settle it, and is then redone in full.
 constexpr int kInvalid = -1, kUncertain = -2;
 
-enum class Scores : int { kNone, kProcessed, kRaw };
-
-struct Rows {
-  const char* data;
-  Format format;
-  int64_t count;
-  int vocabulary;
-  const int64_t* index;  // Row n starts index[n] * row_stride elements in. Negative skips it; null is 0, 1, ...
-  int64_t row_stride, column_stride;
-};
+// A single block is walked in float64 anyway.
+MDM_INLINE bool always_in_float64(const Rows& rows) {
+  return rows.format == Format::kFloat64 || rows.vocabulary <= kBlock;
+}
 
 // Calls use(a value of the stored type, the function that upcasts one).
 template <class Use>
@@ -34,30 +28,7 @@ MDM_INLINE void with_format(Format format, Use use) {
   if (format == Format::kFloat64) use(double{}, [](double x) { return x; });
 }
 
-struct Law {
-  bool weights, negatives_are_zero;
-  double temperature;
-  const double* temperatures;  // Or null.
-  const int32_t* exclude;
-  int exclude_count;
-  int top_k;
-  double top_p, min_p;
-  bool top_p_first, drop_crossing, gumbel;
-  double noise_floor;
-  uint32_t first_token;
-
-  MDM_INLINE bool filtered() const { return top_k > 0 || top_p < 1 || min_p > 0; }
-};
-
-struct Job {
-  Rows rows;
-  Law law;
-  Stream stream;
-  const double* uniforms;  // Or null.
-  Scores scores;
-  bool exact;
-  int64_t* tokens;  // [count]
-  double* table;    // [3, count], or null without scores.
+struct Job : Draw {
   // With excluded ids, those of block b are law.exclude[excluded_from[b] .. excluded_from[b + 1]). Otherwise null.
   const int32_t* excluded_from = nullptr;
 };
@@ -70,7 +41,7 @@ struct Scratch {
   static MDM_INLINE int blocks(const Job& job) { return (job.rows.vocabulary + kBlock - 1) / kBlock; }
   static MDM_INLINE int64_t row(const Job& job) { return padded(int64_t{blocks(job)} * kBlock); }
   static MDM_INLINE int64_t doubles(const Job& job) {
-    const bool selects = job.law.top_k > 0 || job.law.top_p < 1;
+    const bool selects = !job.law.top_k.is(0) || !job.law.top_p.is(1);
     return kBlockArrays * padded(blocks(job)) + (selects ? 2 * row(job) : 0);
   }
 };

@@ -9,21 +9,22 @@ namespace {
 
 // Returns the token, kInvalid, or for floats kUncertain.
 template <class Real>
-int draw_row(const Job& job, int64_t n, const char* data, double temperature, double* scratch, RowScores& scores) {
-  const Law& law = job.law;
-  const bool greedy = temperature == 0, filtered = !greedy && law.filtered();
-  const bool raw = job.scores == Scores::kRaw && (temperature != 1 || filtered);
-  const bool processed = job.scores != Scores::kNone && !raw && !greedy;
-  const bool races = !greedy && law.gumbel, inverts = !greedy && !law.gumbel;
+int draw_row(const Job& job, int64_t n, RowLaw own, double* scratch, RowStats& stats) {
+  const Scores scores = job.request.scores;
+  const bool greedy = own.temperature == 0, is_point = greedy && scores != Scores::kFiltered;
+  const bool filtered = own.filtered() && !is_point;
+  const bool raw = scores == Scores::kRaw && (own.temperature != 1 || filtered);
+  const bool processed = scores != Scores::kNone && !raw && !is_point;
+  const bool races = !greedy && job.law.gumbel, inverts = !greedy && !job.law.gumbel;
+  if (greedy) own.temperature = 1;
 
   const int64_t stride = Scratch::padded(Scratch::blocks(job));
   static_assert(Scratch::kBlockArrays == 1 + 2 * Masses<Real>::kArrays);
-  Row<Real> row(job, data, scratch);
-  const RowStream stream = job.stream.of_row(n);
-  const double u = !inverts ? 0 : job.uniforms ? job.uniforms[n] : stream.uniform(kInverseCdf, 0);
-  Masses<Real> masses(job, greedy ? 1 : temperature, processed, scratch + stride);
+  Row<Real> row(job, n, scratch);
+  const double u = inverts ? job.uniform(n) : 0;
+  Masses<Real> masses(job, own.temperature, processed, scratch + stride);
   Masses<Real> raw_masses(job, 1, true, scratch + (1 + Masses<Real>::kArrays) * stride);
-  Race<Real> race(job, greedy ? 1 : temperature, stream);
+  Race<Real> race(job, own.temperature, job.row_keys(n));
 
   const bool sums = (inverts || processed) && row.blocks > 1, raw_sums = raw && row.blocks > 1;
   if (sums) masses.clear(row);
@@ -33,7 +34,7 @@ int draw_row(const Job& job, int64_t n, const char* data, double temperature, do
     if (races) race.add(block, top);
   };
   double* const filter_scratch = scratch + Scratch::kBlockArrays * stride;
-  Real* const copy = filtered && wants_copy<Real>(job) ? reinterpret_cast<Real*>(filter_scratch) : nullptr;
+  Real* const copy = filtered && wants_copy<Real>(job, own) ? reinterpret_cast<Real*>(filter_scratch) : nullptr;
   const bool valid = row.survey(copy, [&](Block<Real> block, Real top) __attribute__((always_inline)) {
     if (raw_sums) raw_masses.add(block, top);
     if (!filtered) feed(block, top);
@@ -41,39 +42,46 @@ int draw_row(const Job& job, int64_t n, const char* data, double temperature, do
   if (!valid) return kInvalid;
   if (filtered) {
     WeighedRow<Real> weighed;
-    if (!apply_filters(job, row, temperature, filter_scratch, weighed)) return kUncertain;
+    if (!apply_filters(job, row, own, filter_scratch, weighed)) return kUncertain;
     weighed.values && inverts && !processed ? masses.add_all(row, weighed) : row.revisit(feed);
   }
   if ((sums && !masses.finish(row)) || (raw_sums && !raw_masses.finish(row))) return kUncertain;
 
   const int token = greedy ? row.first_top_token() : races ? race.winner : invert_cdf(row, masses, u);
-  if (token == kUncertain || job.scores == Scores::kNone) return token;
+  if (token == kUncertain || scores == Scores::kNone) return token;
   if (raw) row.cutoff = row.nothing;
-  scores = raw ? score(row, raw_masses, token) : processed ? score(row, masses, token) : RowScores{0, 0, 1};
+  const Measures measures = raw || processed ? measure(row, raw ? raw_masses : masses, token, job.given(n))
+                                             : Measures::of_point(token, row.top, job.given(n));
+  if (sizeof(Real) == 4 && MDM_FAULT_SITE(weights_underflow, near_underflow(measures))) return kUncertain;
+  stats = measures.stats();
   return token;
 }
 
+// Weights need no exp that float32 could speed up.
+MDM_INLINE bool suits_float32(const Job& job, double temperature) {
+  if (job.request.force_float64 || job.law.weights || always_in_float64(job.rows)) return false;
+  return temperature == 0 || (temperature >= Exp32::kMinTemperature && temperature <= Exp32::kMaxTemperature);
+}
+
 void finish_row(const Job& job, int64_t n, double* scratch, Tally& tally) {
-  const Rows& rows = job.rows;
   int token = kInvalid;
-  RowScores scores = {__builtin_nan(""), __builtin_nan(""), __builtin_nan("")};
-  if (const int64_t index = rows.index ? rows.index[n] : n; index >= 0) {
-    const char* data = rows.data + index * rows.row_stride * element_bytes(rows.format);
-    const double t = job.law.temperatures ? job.law.temperatures[n] : job.law.temperature;
-    // A single block is walked in float64 anyway, and weights need no exp that float32 could speed up.
-    const bool suits_float32 = !job.exact && !job.law.weights && rows.format != Format::kFloat64 &&
-                               rows.vocabulary > kBlock &&
-                               (t == 0 || (t >= Exp32::kMinTemperature && t <= Exp32::kMaxTemperature));
-    token = suits_float32 ? draw_row<float>(job, n, data, t, scratch, scores) : kUncertain;
-    tally.redone += suits_float32 && token == kUncertain;
-    if (token == kUncertain) token = draw_row<double>(job, n, data, t, scratch, scores);
-    tally.invalid += token == kInvalid;
+  RowStats stats;
+  if (job.options_in_range(n)) {
+    const RowLaw own = job.row_law(n);
+    const bool tries_float32 = suits_float32(job, own.temperature);
+    token = tries_float32 ? draw_row<float>(job, n, own, scratch, stats) : kUncertain;
+    tally.redone += tries_float32 && token == kUncertain;
+    if (token == kUncertain) token = draw_row<double>(job, n, own, scratch, stats);
   }
-  job.tokens[n] = token;
-  if (job.table) {
-    job.table[n] = scores.logprob;
-    job.table[rows.count + n] = scores.entropy;
-    job.table[2 * rows.count + n] = scores.margin;
+  tally.invalid += token == kInvalid;
+  job.write(n, token, stats);
+}
+
+void finish_short_rows(const Job& job, const int64_t* entries, int count, double* scratch, Tally& tally) {
+  int tokens[ShortRows::kMostRows];
+  ShortRows::draw(job, entries, count, tokens);
+  for (int i = 0; i < count; ++i) {
+    tokens[i] >= 0 ? job.write(entries[i], tokens[i], {}) : finish_row(job, entries[i], scratch, tally);
   }
 }
 
@@ -87,15 +95,16 @@ Tally draw_rows(const Job& job, int64_t begin, int64_t end, double* scratch) {
   int64_t waiting[ShortRows::kMostRows];
   int count = 0;
   for (int64_t n = begin; n < end; ++n) {
-    if (are_short && !(job.rows.index && job.rows.index[n] < 0)) {
+    if (job.rows.place(n) < 0) {
+      job.write(n, kInvalid, {});
+    } else if (are_short) {
       waiting[count++] = n;
     } else {
       finish_row(job, n, scratch, tally);
     }
     if (count == ShortRows::kMostRows || (count > 0 && n + 1 == end)) {
-      ShortRows::draw(job, waiting, count);
-      for (; count > 0; --count)
-        if (job.tokens[waiting[count - 1]] < 0) finish_row(job, waiting[count - 1], scratch, tally);
+      finish_short_rows(job, waiting, count, scratch, tally);
+      count = 0;
     }
   }
   return tally;

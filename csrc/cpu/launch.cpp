@@ -1,5 +1,4 @@
-#include "cpu/launch.h"
-
+// Shares the rows of a draw out among threads. A row is always done whole by one, so the count changes no result.
 #include <pthread.h>
 
 #include <algorithm>
@@ -12,6 +11,8 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+
+#include "cpu/calls.h"
 
 namespace mdm::cpu {
 namespace {
@@ -44,37 +45,40 @@ void on_threads(int threads, Work work) {
 
 std::vector<int32_t> index_excluded(const Job& job) {
   std::vector<int32_t> from(Scratch::blocks(job) + 1);
-  for (int e = 0; e < job.law.exclude_count; ++e) ++from[job.law.exclude[e] / kBlock + 1];
+  for (int e = 0; e < job.law.exclude.count; ++e) ++from[job.law.exclude[e] / kBlock + 1];
   for (size_t b = 1; b < from.size(); ++b) from[b] += from[b - 1];
   return from;
 }
 
 }  // namespace
 
-Tally launch(Job job, DrawRows draw_rows, int threads) {
+Tally run(const Draw& call, Machine machine) {
+  Job job = {call};
+  const DrawRows draw_rows = machine.draw_rows;
   const Rows& rows = job.rows;
   std::vector<int32_t> excluded_from;
-  if (job.law.exclude_count > 0) job.excluded_from = (excluded_from = index_excluded(job)).data();
+  if (job.law.exclude.count > 0) job.excluded_from = (excluded_from = index_excluded(job)).data();
 
   const int64_t read =
-      rows.index ? std::count_if(rows.index, rows.index + rows.count, [](int64_t i) { return i >= 0; }) : rows.count;
+      rows.places ? std::count_if(rows.places, rows.places + rows.size, [](int64_t i) { return i >= 0; }) : rows.size;
   const int64_t row_cost = rows.vocabulary + kRowOverhead;
-  threads = std::max<int64_t>(1, std::min<int64_t>({forked ? 1 : threads, read, read * row_cost / kTask}));
+  const int threads =
+      std::max<int64_t>(1, std::min<int64_t>({forked ? 1 : machine.threads, read, read * row_cost / kTask}));
 
   // Allocated here, where running out of memory can still become an exception. Aligned to a cache line.
   const int64_t each = Scratch::doubles(job);
   const std::unique_ptr<double[]> memory(new double[threads * each + 8]);
   double* const scratch = memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) % 64) / sizeof(double);
-  if (threads == 1) return draw_rows(job, 0, rows.count, scratch);
+  if (threads == 1) return draw_rows(job, 0, rows.size, scratch);
 
   // Rows differ in cost, so they are handed out as threads come free: in long runs at first, for the prefetcher's sake.
   const int64_t shortest_run = std::max<int64_t>(1, kTask / 2 / row_cost);
   std::atomic<int64_t> next{0}, invalid{0}, redone{0};
   on_threads(threads, [&](int thread) {
     for (;;) {
-      const int64_t run = std::max(shortest_run, (rows.count - next) / (8 * threads)), begin = next.fetch_add(run);
-      if (begin >= rows.count) return;
-      const Tally tally = draw_rows(job, begin, std::min(begin + run, rows.count), scratch + thread * each);
+      const int64_t run = std::max(shortest_run, (rows.size - next) / (8 * threads)), begin = next.fetch_add(run);
+      if (begin >= rows.size) return;
+      const Tally tally = draw_rows(job, begin, std::min(begin + run, rows.size), scratch + thread * each);
       invalid += tally.invalid;
       redone += tally.redone;
     }

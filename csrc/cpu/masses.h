@@ -159,19 +159,23 @@ class Masses {
   }
 };
 
-struct RowScores {
-  double logprob, entropy, margin;
-};
+// A float32 block's unit lies up to 40 octaves from its top, so the factor that rescales it may underflow when its mass
+// would not, or the reverse. That only shows when every token but the top one is as faint.
+MDM_INLINE bool near_underflow(const Measures& measures) {
+  return measures.second_gap < -670 && measures.second_gap > -780;
+}
 
 // The top token's block is redone in float64 without it, so that 1 - p keeps its relative accuracy near p = 1.
 template <class Real>
-RowScores score(Row<Real>& row, const Masses<Real>& masses, int token) {
+Measures measure(Row<Real>& row, const Masses<Real>& masses, int token, int given) {
   const Tempering& tempering = masses.tempering;
-  const double gap = tempering.gap(row.read(token / kBlock).values[token % kBlock], row.top);
+  const auto gap_of = [&](int id) { return tempering.gap(row.read(id / kBlock).values[id % kBlock], row.top); };
+  const double token_gap = gap_of(token), given_gap = given < 0 ? NAN : gap_of(given);
   alignas(64) double values[kBlock];
   const Block<Real> block = row.read(row.top_block());
   upcast(block, values);
-  values[first_at_least(block.values, block.size, row.top)] = -kInfinity;
+  const int top_index = first_at_least(block.values, block.size, row.top);
+  values[top_index] = -kInfinity;
 
   Doubles rests = {}, moments = {}, seconds = splat(-kInfinity);
   tempering.for_each(values, block.size, row.top, [&](int i, Doubles gaps, Doubles weights) {
@@ -186,8 +190,13 @@ RowScores score(Row<Real>& row, const Masses<Real>& masses, int token) {
     moment += masses.moment[b];
     second = row.tops[b] > second ? row.tops[b] : second;
   }
-  const double log_total = log1p(rest);
-  return {gap - log_total, log_total - moment / (1 + rest), -expm1(tempering.gap(second, row.top)) / (1 + rest)};
+  Measures measures = {block.index * kBlock + top_index, row.top / tempering.temperature};
+  measures.rest = rest;
+  measures.moment = moment;
+  measures.second_gap = tempering.gap(second, row.top);
+  measures.token_gap = token_gap;
+  measures.given_gap = given_gap;
+  return measures;
 }
 
 }  // namespace

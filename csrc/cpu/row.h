@@ -1,4 +1,4 @@
-// Reads one row block by block, as float or as double. Formats, strides, alignment, excluded ids, the filters' cutoff
+// Reads one row block by block, as float or as double. Formats, strides, alignment, banned ids, the filters' cutoff
 // and the ragged end all stop here: the kernels see whole vectors, in which a token that cannot be drawn is `nothing`.
 #pragma once
 
@@ -19,16 +19,17 @@ template <class Real>
 class Row {
  public:
   // Floats are for logits that are not float64; doubles serve everything.
-  MDM_INLINE Row(const Job& job, const char* data, double* tops)
+  MDM_INLINE Row(const Job& job, int64_t n, double* tops)
       : blocks(Scratch::blocks(job)),
         nothing(sizeof(Real) == 8 && job.law.weights ? 0 : -kInfinity),
         tops(tops),
         cutoff(nothing),
         top(nothing),
         job_(job),
-        data_(data),
+        data_(job.rows.data(n)),
+        allowed_(job.law.allowed.row(job.rows.place(n))),
         format_(job.rows.format),
-        plain_blocks_(job.rows.column_stride == 1 ? job.rows.vocabulary / kBlock : 0),
+        plain_blocks_(job.rows.token_stride == 1 ? job.rows.vocabulary / kBlock : 0),
         excluded_from_(job.excluded_from) {}
 
   const int blocks;
@@ -58,7 +59,7 @@ class Row {
           return x;
         });
         block_top = largest(larger(high[0], high[1]));
-        if (__builtin_expect(any_nan(check[0] + check[1]), false) && !all_allowed(block)) return false;
+        if (__builtin_expect(any_nan(check[0] + check[1]), false) && !all_valid(block)) return false;
         if (block_top == Real(kInfinity)) return false;
         tops[b] = block_top;
         highest = block_top > highest ? block_top : highest;
@@ -107,6 +108,7 @@ class Row {
 
   const Job& job_;
   const char* const data_;
+  const uint8_t* const allowed_;  // Or null.
   const Format format_;
   const int plain_blocks_;
   const int32_t* const excluded_from_;
@@ -115,13 +117,13 @@ class Row {
 
   static MDM_INLINE int size_of(int count) { return sizeof(Real) == 4 ? kBlock : (count + kStep - 1) / kStep * kStep; }
 
-  MDM_INLINE bool allowed(Real x) const {
+  MDM_INLINE bool is_valid(Real x) const {
     return (x >= nothing || (x < 0 && job_.law.negatives_are_zero)) && x < Real(kInfinity);
   }
 
-  bool all_allowed(Block<Real> block) const {
+  bool all_valid(Block<Real> block) const {
     for (int i = 0; i < block.size; ++i)
-      if (!allowed(block.values[i])) return false;
+      if (!is_valid(block.values[i])) return false;
     return true;
   }
 
@@ -129,7 +131,7 @@ class Row {
   template <class Pass>
   MDM_INLINE Block<Real> fill(int b, Real* to, Pass pass) {
     const bool has_excluded = excluded_from_ && excluded_from_[b] < excluded_from_[b + 1];
-    if (__builtin_expect(b < plain_blocks_ && !has_excluded, true)) {
+    if (__builtin_expect(b < plain_blocks_ && !has_excluded && !allowed_, true)) {
       convert<true>(b, kBlock, to, pass);
       return {to, b, kBlock};
     }
@@ -181,21 +183,37 @@ class Row {
     }
   }
 
+  void drop_disallowed(int b, int count, Real* values) const {
+    const TokenMask& mask = job_.law.allowed;
+    const V none = splat(nothing);
+    int i = 0;
+    for (; MDM_FAULT_SITE(whole_words_of_flags, i + 64 <= count); i += 64) {
+      const int first = b * kBlock + i;
+      const uint64_t bits = mask.packed ? load_as<uint64_t>(allowed_ + first / 8) : nonzero_bits(allowed_ + first);
+#pragma GCC unroll 8
+      for (int k = 0; k < 64; k += kLanes<Real>) store(values + i + k, blend(bits >> k, load(values + i + k), none));
+    }
+    for (; i < count; ++i)
+      if (!mask.allows(allowed_, b * kBlock + i)) values[i] = nothing;
+  }
+
   // The general case, which returns the block's size. It never reads past the row's last element.
   int stage(int b, Real* to, bool has_excluded) {
     const int left = job_.rows.vocabulary - b * kBlock, count = left < kBlock ? left : kBlock, size = size_of(count);
-    const int whole = job_.rows.column_stride == 1 ? count / kStep * kStep : 0;
-    convert<false>(b, whole, to, [](int, V x) { return x; });
+    const int whole = job_.rows.token_stride == 1 ? MDM_FAULT_SITE(whole_vectors, count / kStep * kStep) : 0;
+    const auto unchanged = [](int, V x) { return x; };
+    whole == kBlock ? convert<true>(b, whole, to, unchanged) : convert<false>(b, whole, to, unchanged);
     for (int i = count / kStep * kStep; i < size; i += kLanes<Real>) store(to + i, splat(nothing));
     with_format(format_, [&](auto stored, auto upcast) {
-      const int64_t stride = job_.rows.column_stride * int64_t{sizeof stored};
+      const int64_t stride = job_.rows.token_stride * int64_t{sizeof stored};
       const char* from = data_ + int64_t{b} * kBlock * stride;
       for (int i = whole; i < count; ++i) to[i] = upcast(load_as<decltype(stored)>(from + i * stride));
     });
+    if (allowed_) drop_disallowed(b, count, to);
     if (has_excluded)
       for (int e = excluded_from_[b]; e < excluded_from_[b + 1]; ++e) {
         Real& x = to[job_.law.exclude[e] - b * kBlock];
-        bad_excluded_ |= !allowed(x);
+        bad_excluded_ |= !is_valid(x);
         x = nothing;
       }
     return size;

@@ -15,20 +15,20 @@ class ShortRows {
 
   static MDM_INLINE bool suit(const Job& job) {
     const Law& law = job.law;
-    const Tempering tempering(law.weights, law.temperature);
-    const bool usual = law.weights ? tempering.linear : tempering.has_inverse();
-    return job.rows.vocabulary <= kMostTokens && job.scores == Scores::kNone && !law.filtered() && !law.temperatures &&
-           usual;
+    if (job.rows.vocabulary > kMostTokens || job.request.scores != Scores::kNone) return false;
+    if (law.filtered() || law.temperature.values || law.allowed.flags) return false;
+    const Tempering tempering(law.weights, law.temperature.value);
+    return law.weights ? tempering.linear : tempering.has_inverse();
   }
 
-  // Writes the tokens of up to kMostRows rows, which are all to be read. A close race is left as kUncertain.
-  static void draw(const Job& job, const int64_t* numbers, int count) {
+  // Finds the tokens of up to kMostRows entries, none of them skipped. A close race is left as kUncertain.
+  static void draw(const Job& job, const int64_t* numbers, int count, int* found) {
     ShortRows rows(job);
     for (int lane = 0; lane < kMostRows; ++lane) rows.numbers_[lane] = numbers[lane < count ? lane : 0];
     rows.read();
     rows.weigh();
     const Integers tokens = job.law.gumbel ? rows.race() : rows.invert_cdf();
-    for (int lane = 0; lane < count; ++lane) job.tokens[numbers[lane]] = rows.valid_[lane] ? tokens[lane] : kInvalid;
+    for (int lane = 0; lane < count; ++lane) found[lane] = rows.valid_[lane] ? tokens[lane] : kInvalid;
   }
 
  private:
@@ -47,10 +47,9 @@ class ShortRows {
   MDM_INLINE void read() {
     const Rows& rows = job_.rows;
     with_format(rows.format, [&](auto stored, auto upcast) {
-      const int64_t bytes = sizeof stored, stride = rows.column_stride * bytes;
+      const int64_t bytes = sizeof stored, stride = rows.token_stride * bytes;
       const char* starts[kMostRows];
-      for (int lane = 0; lane < kMostRows; ++lane)
-        starts[lane] = rows.data + (rows.index ? rows.index[numbers_[lane]] : numbers_[lane]) * rows.row_stride * bytes;
+      for (int lane = 0; lane < kMostRows; ++lane) starts[lane] = rows.data(numbers_[lane]);
       for (int i = 0; i < size_; ++i)
         for_batch<kMostRows>(
             [&](int lane) { columns_[i][lane] = upcast(load_as<decltype(stored)>(starts[lane] + i * stride)); });
@@ -60,7 +59,7 @@ class ShortRows {
       if (job_.law.negatives_are_zero) columns_[i] = columns_[i] < 0 ? nothing_ : columns_[i];
       faults += (columns_[i] >= nothing_) & (columns_[i] < kInfinity) ? Doubles{} : splat(1.0);
     }
-    for (int e = 0; e < job_.law.exclude_count; ++e) columns_[job_.law.exclude[e]] = nothing_;
+    for (int e = 0; e < job_.law.exclude.count; ++e) columns_[job_.law.exclude[e]] = nothing_;
     for (int i = 0; i < size_; ++i) top = larger(top, columns_[i]);
     top_ = top, valid_ = (faults == 0) & (top > nothing_);
   }
@@ -73,7 +72,7 @@ class ShortRows {
       return;
     }
     constexpr int kTogether = kBatch == 8 ? 6 : 4;
-    const double inverse = 1 / job_.law.temperature;
+    const double inverse = 1 / job_.law.temperature.value;
     for_batch<kTogether>([&](int k) { columns_[size_ + k] = nothing_; });
     for (int i = 0; i < size_; i += kTogether) {
       Doubles gaps[kTogether], weights[kTogether];
@@ -86,9 +85,10 @@ class ShortRows {
   MDM_INLINE Integers invert_cdf() {
     Doubles u, mass = {};
     for (int lane = 0; lane < kMostRows; ++lane) {
-      const int64_t n = numbers_[lane];
-      u[lane] = job_.uniforms ? job_.uniforms[n] : job_.stream.of_row(n).uniform(kInverseCdf, 0);
+      const bool is_spare = lane > 0 && numbers_[lane] == numbers_[0];
+      u[lane] = is_spare ? 0 : job_.uniform(numbers_[lane]);
     }
+    valid_ &= (u >= 0) & (u < 1);
     for (int i = 0; i < size_; ++i) columns_[i] = mass += columns_[i];
     const Doubles target = u * mass;
     Integers tokens = {};
@@ -102,9 +102,9 @@ class ShortRows {
     U64s key;
     Counters counters;
     for (int lane = 0; lane < kMostRows; ++lane) {
-      const RowStream stream = job_.stream.of_row(numbers_[lane]);
-      const Words words = stream.counter(kGumbelLead, job_.law.first_token / kTokensPerLead);
-      key[lane] = stream.key, counters.w0[lane] = words.w0, counters.w1[lane] = words.w1;
+      const RowKeys keys = job_.row_keys(numbers_[lane]);
+      const Words words = keys.counter(kGumbelLead, job_.law.first_token / kTokensPerLead);
+      key[lane] = keys.key, counters.w0[lane] = words.w0, counters.w1[lane] = words.w1;
       counters.w2[lane] = words.w2, counters.w3[lane] = words.w3;
     }
     U64s leads[kMostTokens / 4];

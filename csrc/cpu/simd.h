@@ -76,6 +76,8 @@ MDM_INLINE unsigned at_least_bits(Doubles a, Doubles b) { return _mm512_cmp_pd_m
 MDM_INLINE bool any_at_most(U16s a, U16s b) { return _mm512_cmple_epu16_mask(__m512i(a), __m512i(b)); }
 MDM_INLINE Floats pack(Floats x, unsigned bits) { return _mm512_maskz_compress_ps(bits, x); }
 MDM_INLINE Doubles pack(Doubles x, unsigned bits) { return _mm512_maskz_compress_pd(bits, x); }
+MDM_INLINE Floats blend(unsigned bits, Floats set, Floats clear) { return _mm512_mask_blend_ps(bits, clear, set); }
+MDM_INLINE Doubles blend(unsigned bits, Doubles set, Doubles clear) { return _mm512_mask_blend_pd(bits, clear, set); }
 
 #elif defined(__AVX2__)
 
@@ -174,6 +176,33 @@ MDM_INLINE V pack(V x, unsigned bits) {
 }
 
 #endif
+
+#if !defined(__AVX512F__)
+// Each lane from `set` or from `clear`, as its bit says.
+template <class V>
+MDM_INLINE V blend(unsigned bits, V set, V clear) {
+  U32s own_bit;
+  for (int word = 0; word < kLanes<float>; ++word) own_bit[word] = 1u << word * sizeof(float) / sizeof(set[0]);
+  return V(((bits + U32s{}) & own_bit) == own_bit ? U32s(set) : U32s(clear));
+}
+#endif
+
+// A bit for each of 64 bools.
+MDM_INLINE uint64_t nonzero_bits(const uint8_t* flags) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi8_mask(load_as<__m512i>(flags), _mm512_set1_epi8(-1));
+#elif defined(__AVX2__)
+  const auto zeros = [&](int i) -> uint32_t {
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi8(load_as<__m256i>(flags + i), __m256i{}));
+  };
+  return ~(uint64_t{zeros(32)} << 32 | zeros(0));
+#else
+  uint64_t bits = 0;
+  // The product gathers the low bits of eight bytes, each 0 or 1, in its top byte.
+  for (int i = 0; i < 64; i += 8) bits |= load_as<uint64_t>(flags + i) * 0x0102040810204080 >> 56 << i;
+  return bits;
+#endif
+}
 
 // Fused where the hardware has it. The error bound allows for either.
 MDM_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {

@@ -1,12 +1,10 @@
 // What the kernels of one draw share: the rows in hand, their workspace, and how results are written.
 #pragma once
 
+#include "cuda/draw.h"
 #include "cuda/weigher.cuh"
 
 namespace mdm::cuda {
-
-// In `tokens`, between kernels: float32 could not certify this row, and float64 is to redo it.
-constexpr int64_t kUndecided = -2;
 
 // All that the decision knows of a tile without reading it again.
 struct alignas(16) Summary {
@@ -18,52 +16,56 @@ struct alignas(16) Summary {
 struct Batch {
   int64_t first;  // Row i of the batch is row first + i of the call.
   uint32_t rows;
-  int tiles;  // In each row.
-  int span;   // Tiles that a warp scans in one go.
-  bool redo;  // Only undecided rows.
-  Temperature temperature;
-  Summary* summaries;  // [rows, tiles].
-  double* cutoffs;     // [rows], or null with no filters. Values below them are dropped.
+  int tiles;                // In each row.
+  int span;                 // Tiles that a warp scans in one go.
+  bool redo;                // Only undecided rows.
+  bool has_tops;            // The summaries already hold them.
+  Temperature temperature;  // Unless each row has its own.
+  Summary* summaries;       // [rows, tiles].
+  double* cutoffs;          // [rows], or null with no filters. Values below them are dropped.
 
+  // Nothing may be looked up by the place of a row that is not wanted.
   MDM_DEVICE bool wants(const Draw& call, uint32_t i) const {
-    return redo ? call.tokens[first + i] == kUndecided : is_read(call.rows, first + i);
+    const int64_t n = first + i;
+    if (redo) return call.tokens[n] == kUndecided;
+    const bool skipped = call.rows.place(n) < 0;  // Fault site: skipped
+    return !skipped && call.options_in_range(n);
   }
 
   MDM_DEVICE Temperature temperature_of(const Draw& call, uint32_t i) const {
-    return call.law.temperatures ? Temperature::of(call.law.temperatures[first + i]) : temperature;
+    return call.law.temperature.values ? Temperature::of(call.row_law(first + i).temperature) : temperature;
   }
 
-  MDM_DEVICE double cutoff_of(uint32_t i) const { return cutoffs ? cutoffs[i] : -kInfinity; }
+  // Rounded up, a cutoff drops the same float32 values, and takes one register less.
+  template <class Real>
+  MDM_DEVICE Real cutoff_of(uint32_t i) const {
+    const double cutoff = cutoffs ? cutoffs[i] : -kInfinity;
+    return sizeof(Real) == 4 ? __double2float_ru(cutoff) : cutoff;
+  }
+
   MDM_DEVICE Summary* summaries_of(uint32_t i) const { return summaries + int64_t{i} * tiles; }
 };
 
 MDM_DEVICE Temperature scored_temperature(const Draw& call, const Temperature& drawn) {
-  return call.scores == Scores::kRaw ? Temperature::of(1) : drawn;
+  return call.request.scores == Scores::kRaw ? Temperature::of(1) : drawn;
 }
 
-MDM_DEVICE double uniform_of(const Draw& call, int64_t n) {
-  return call.uniforms ? call.uniforms[n] : call.stream.of_row(n).uniform(kInverseCdf, 0);
+// Whether a row's statistics describe what its filters leave. If not, they are raw, a single point's, or not wanted.
+MDM_DEVICE bool scores_survivors(const Draw& call, const Temperature& drawn) {
+  return call.request.scores == Scores::kFiltered || (call.request.scores == Scores::kProcessed && !drawn.greedy);
 }
 
 struct Result {
   int64_t token = -1;
-  double logprob = NAN, entropy = NAN, margin = NAN;
-
-  MDM_DEVICE void score_as_certain() { logprob = 0, entropy = 0, margin = 1; }
-
-  // `rest` leaves out the top token, which weighs 1, or 1 - p would be lost to rounding near p = 1.
-  MDM_DEVICE void score(Sums rest, double log_weight, double second_log_weight) {
-    const double log_total = log1p(rest.mass);
-    logprob = log_weight - log_total;
-    entropy = log_total - rest.spread / (1 + rest.mass);
-    margin = -expm1(second_log_weight) / (1 + rest.mass);
-  }
+  RowStats stats;
 
   MDM_DEVICE void write(const Draw& call, int64_t n) const {
-    call.tokens[n] = token;
-    if (call.revealed && token >= 0) call.revealed[call.stream.ids[n]] = token;
-    if (!call.table) return;
-    call.table[n] = logprob, call.table[call.rows.size + n] = entropy, call.table[2 * call.rows.size + n] = margin;
+    const bool is_final = token != kUndecided;  // Fault site: is_final
+    if (is_final) {
+      call.write(n, token, stats);
+    } else {
+      call.tokens[n] = kUndecided;  // The canvas would take it for an invalid row, and keep the NaN.
+    }
   }
 };
 

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "cuda/batch.cuh"
+#include "cuda/keys.cuh"
 
 namespace mdm::cuda {
 
@@ -16,48 +17,18 @@ template <class Real>
 constexpr int kCutoffThreads = sizeof(Real) == 4 ? 352 : 256;
 constexpr int kBinBits = 4, kBins = 1 << kBinBits;
 
-MDM_INLINE int cutoff_shared_bytes(int threads) { return (threads + 1) * kBins * sizeof(double); }
-
-MDM_DEVICE double min_p_cutoff(const Law& law, double temperature, double top) {
-  if (law.weights) return top * (temperature == 1 ? law.min_p : pow(law.min_p, temperature));
-  return top + __dmul_rn(temperature, log(law.min_p));  // Rounded as the reference rounds it: no fused multiply-add.
+MDM_INLINE int cutoff_shared_bytes(int threads) {
+  const int columns = threads + 1;  // Fault site: room_for_totals
+  return columns * kBins * sizeof(double);
 }
-
-// Numbers the values that a format can hold, in order. Zero and minus zero share a key.
-template <class Real>
-class Keys {
- public:
-  using Key = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
-  using Distance = std::make_unsigned_t<Key>;
-
-  // Bits of Real's mantissa that the format leaves at zero are shifted out, which saves passes.
-  MDM_DEVICE explicit Keys(Format format)
-      : spare_((sizeof(Real) == 4 ? 23 : 52) - (format == Format::kBFloat16  ? 7
-                                                : format == Format::kFloat16 ? 10
-                                                : format == Format::kFloat32 ? 23
-                                                                             : 52)) {}
-
-  MDM_DEVICE Key of(Real x) const {
-    const Key magnitude = bit_cast<Key>(fabs(x)) >> spare_;
-    return x < 0 ? -magnitude : magnitude;
-  }
-
-  MDM_DEVICE Key lowest_finite() const { return of(-kInfinity) + 1; }
-
-  MDM_DEVICE Real value(Key key) const {
-    const Real magnitude = bit_cast<Real>((key < 0 ? -key : key) << spare_);
-    return key < 0 ? -magnitude : magnitude;
-  }
-
- private:
-  int spare_;
-};
 
 template <class Real>
 class CutoffSearch {
  public:
   MDM_DEVICE CutoffSearch(const Draw& call, const Batch& batch, uint32_t i)
       : law_(call.law),
+        own_(call.row_law(batch.first + i)),
+        needed_(own_.filtered() && (own_.temperature != 0 || call.request.scores == Scores::kFiltered)),
         row_(call, batch.first + i),
         tiles_(batch.tiles),
         keys_(call.rows.format),
@@ -65,22 +36,23 @@ class CutoffSearch {
 
   // The same in every thread: the cutoff, or NaN if float32 cannot be sure of it.
   MDM_DEVICE double find() {
-    if (weigher_.temperature.greedy) return -kInfinity;
+    if (!needed_) return -kInfinity;
     const Real least_of_top_k = survey();
     if (!is_drawable(top_, law_)) return -kInfinity;
-    if (law_.top_p < 1 && !weigher_.covers(top_)) return NAN;
+    if (own_.top_p < 1 && !weigher_.covers(top_)) return NAN;
 
     const Key lowest = law_.weights ? 0 : keys_.lowest_finite();
     Key kept = lowest;  // The least key that stays.
-    if (law_.top_k > 0) kept = top_k_key(least_of_top_k > nothing(law_) ? keys_.of(least_of_top_k) : lowest);
-    if (law_.top_p < 1) {
+    if (own_.top_k > 0) kept = top_k_key(least_of_top_k > nothing(law_) ? keys_.of(least_of_top_k) : lowest);
+    if (own_.top_p < 1) {
       Key low = law_.top_p_first ? lowest : kept;
       if (!raise_to_top_p(low)) return NAN;
       if (law_.drop_crossing && low < keys_.of(top_)) ++low;
       kept = max(kept, low);
     }
     const double cutoff = keys_.value(kept);
-    return law_.min_p > 0 ? fmax(cutoff, min_p_cutoff(law_, weigher_.temperature.value, top_)) : cutoff;
+    if (own_.min_p == 0) return cutoff;
+    return fmax(cutoff, min_p_cutoff(top_, own_.min_p, weigher_.temperature.value, law_.weights));
   }
 
  private:
@@ -101,10 +73,10 @@ class CutoffSearch {
     tops[threadIdx.x] = own;
     __syncthreads();
     int at_least_own = 0;
-    if (law_.top_k > 0 && law_.top_k <= blockDim.x) {
+    if (own_.top_k > 0 && own_.top_k <= blockDim.x) {
       for (unsigned thread = 0; thread < blockDim.x; ++thread) at_least_own += tops[thread] >= own;
     }
-    floors[threadIdx.x] = at_least_own >= law_.top_k ? own : -kInfinity;
+    floors[threadIdx.x] = at_least_own >= own_.top_k ? own : -kInfinity;
     __syncthreads();
     Real top = -kInfinity, floor = -kInfinity;
     for (unsigned thread = lane(); thread < blockDim.x; thread += kLanes) {
@@ -184,7 +156,7 @@ class CutoffSearch {
     return narrow<int>(low, [&](const int* counts) {
       int chosen = 0;
 #pragma unroll 1
-      for (int bin = 0, passed = above; bin < kBins && passed < law_.top_k; passed += counts[bin], ++bin) {
+      for (int bin = 0, passed = above; bin < kBins && passed < own_.top_k; passed += counts[bin], ++bin) {
         if (counts[bin] == 0) continue;
         chosen = bin;
         above = passed;
@@ -203,7 +175,7 @@ class CutoffSearch {
       if (total < 0) {
         total = team_sum(mass[0]);
         // To keep the token that reaches the target is to look for the one that exceeds the float just below it.
-        target = law_.top_p * total * (law_.drop_crossing ? 1 : 1 - 0x1p-53);
+        target = own_.top_p * total * (law_.drop_crossing ? 1 : 1 - 0x1p-53);
       }
       crossing = {-1, 0, 0, false, crossing.before};
       crossing.advance(mass, lane(), target);
@@ -212,13 +184,17 @@ class CutoffSearch {
     if (!kCoarse) return true;
 
     const auto margin = [&](double above) {
-      return kWeightError * ((1 - law_.top_p) * above + law_.top_p * (total - above)) + kErrorFloor * total;
+      const double p = own_.top_p;
+      const double error = kWeightError * ((1 - p) * above + p * (total - above));  // Fault site: top_p_error
+      return error + kErrorFloor * total;
     };
     const double before = crossing.before, through = before + crossing.weight;
     return (before == 0 || target - before > margin(before)) && through - target > margin(through);
   }
 
   const Law& law_;
+  const RowLaw own_;
+  const bool needed_;
   const Row row_;
   const int tiles_;
   const Keys<Real> keys_;
@@ -226,14 +202,13 @@ class CutoffSearch {
   Real top_;
 };
 
-// The float64 kernel follows the float32 one, and with `redo` takes only the rows that it left at NaN.
+// The float64 kernel follows the float32 one, and with `only_unsure` takes only the rows that it left at NaN.
 template <class Real>
-__global__ void __launch_bounds__(kCutoffThreads<Real>, 1) cutoff_kernel(const Draw call, const Batch batch) {
+__global__ void __launch_bounds__(kCutoffThreads<Real>, 1)
+    cutoff_kernel(const Draw call, const Batch batch, bool only_unsure) {
   for_each_live(
       batch.rows, blockIdx.x, gridDim.x,
-      [&](uint32_t i) {
-        return is_read(call.rows, batch.first + i) && (!batch.redo || batch.cutoffs[i] != batch.cutoffs[i]);
-      },
+      [&](uint32_t i) { return batch.wants(call, i) && (!only_unsure || batch.cutoffs[i] != batch.cutoffs[i]); },
       [&](uint32_t i) {
         const double cutoff = CutoffSearch<Real>(call, batch, i).find();
         // The search has barriers, so every warp has already seen the NaN that this may overwrite.

@@ -18,34 +18,35 @@ class Decision {
         row_(call, n_),
         summaries_(batch.summaries_of(i)),
         tiles_(batch.tiles),
-        cutoff_(batch.cutoff_of(i)),
+        cutoff_(batch.cutoff_of<Real>(i)),
         weigher_{batch.temperature_of(call, i), call.law.weights} {}
 
   MDM_DEVICE Result decide() {
     find_top();
     if (!is_drawable(top_, call_.law)) return {};
     const bool greedy = weigher_.temperature.greedy;
-    const bool scoring = call_.scores == Scores::kRaw || (call_.scores == Scores::kProcessed && !greedy);
-    const Weigher<Real> scored{scored_temperature(call_, weigher_.temperature), false};
-    if (scoring && !scored.covers(top_)) return {kUndecided};
+    const Scores scores = call_.request.scores;
+    const bool scoring = scores == Scores::kRaw || scores_survivors(call_, weigher_.temperature);
+    if (scoring && !scored_weigher().covers(top_)) return {kUndecided};
 
-    Result result;
-    if (!greedy) result.token = call_.law.gumbel ? race() : invert_cdf();
-    if (result.token == kUndecided) return result;
-    result.score_as_certain();
-    if (greedy || scoring) {
-      Tile<Real> tile(row_, top_tile_);
-      const int argmax = find(tile, top_);
-      if (greedy) result.token = argmax;
-      if (scoring) score(tile, argmax, scored, result);
-    }
-    return result;
+    int token = kNoToken;
+    if (!greedy) token = call_.law.gumbel ? race() : invert_cdf();
+    if (token == kUndecided || (!greedy && !scoring)) return {token};
+    Tile<Real> tile(row_, top_tile_);
+    const int argmax = find(tile, top_);
+    if (greedy) token = argmax;
+    if (scores == Scores::kNone) return {token};
+    const Measures measures = scoring ? measure(tile, argmax, token) : Measures::of_point(token, top_, call_.given(n_));
+    return {token, measures.stats()};
   }
 
  private:
   static constexpr bool kCoarse = sizeof(Real) == 4;
   // Summaries for each lane at a time. With four, one round of loads serves a vocabulary of 131,072.
   static constexpr int kReach = kCoarse ? 4 : 1;
+
+  // Made at each use: held throughout, it would spill on sm_80.
+  MDM_DEVICE Weigher<Real> scored_weigher() const { return {scored_temperature(call_, weigher_.temperature), false}; }
 
   MDM_DEVICE void find_top() {
     Real own = -kInfinity;
@@ -70,7 +71,7 @@ class Decision {
     }
   }
 
-  MDM_DEVICE int64_t invert_cdf() const {
+  MDM_DEVICE int invert_cdf() const {
     if (!weigher_.covers(top_)) return kUndecided;
     const auto frame = weigher_.frame(top_);
     double mass[kReach], total = 0;
@@ -81,7 +82,8 @@ class Decision {
     }
     total = team_sum(total);
     if (!(total < kInfinity)) return kUndecided;  // Weights can overflow a float32 sum.
-    const double u = uniform_of(call_, n_), target = u * total;
+    const double u = call_.uniform(n_);
+    const double target = u * total;
 
     Crossing among_tiles;
     for (int base = 0; base < tiles_ && !among_tiles.found; base += kLanes * kReach) {
@@ -104,7 +106,8 @@ class Decision {
 
     // An error in the mass before the tile moves an edge and the target the same way, so only 1 - u of it counts.
     const double before = among_tiles.before, inside = among_tiles.weight, after = total - before - inside;
-    const double margin = kSumError * ((1 - u) * before + u * after + (1 + u) * inside) + kErrorFloor * total;
+    const double error = kSumError * ((1 - u) * before + u * after + (1 + u) * inside);  // Fault site: edge_error
+    const double margin = error + kErrorFloor * total;
     const bool certain =
         target - among_tokens.before > margin && among_tokens.before + among_tokens.weight - target > margin;
     return certain ? among_tokens.index : kUndecided;
@@ -112,7 +115,7 @@ class Decision {
 
   MDM_DEVICE int race() const {
     const Weigher<double> fine{weigher_.temperature, weigher_.weights};
-    const Noise noise(call_, n_);
+    const Noise noise(call_.law, call_.row_keys(n_));
     const double base = fine.level(top_);
     const auto bound = [&](int t) -> double {
       if (t >= tiles_ || summaries_[t].key == -kInfinity) return -kInfinity;
@@ -145,9 +148,10 @@ class Decision {
   }
 
   // `tile` holds the top. Summing it again without that token gives the rest of the mass to full relative accuracy.
-  MDM_DEVICE void score(Tile<Real>& tile, int argmax, const Weigher<Real>& scored, Result& result) const {
-    const double value = row_.stored<double>(static_cast<int>(result.token));
-    if (call_.scores == Scores::kProcessed) tile.drop_below(cutoff_, -kInfinity);
+  MDM_DEVICE Measures measure(Tile<Real>& tile, int argmax, int token) const {
+    const Weigher<Real> scored = scored_weigher();
+    const Real cutoff = call_.request.scores == Scores::kRaw ? -kInfinity : cutoff_;
+    tile.drop_below(cutoff, -kInfinity);
     tile.drop_token(argmax, -kInfinity);
     const Real own_top = lane_top(tile), runner_up = team_max(own_top);
     const Sums others = runner_up > -kInfinity ? scored.template sums<true>(tile, own_top, runner_up) : Sums{0, 0};
@@ -159,12 +163,22 @@ class Decision {
       const Sums sums = t == top_tile_ ? others : summaries_[t].scored;
       if (sums.mass == 0) continue;
       const double shift = scored.log_rescale(scored.frame(top), top_), factor = exp(shift);
-      if (factor > 0) rest.mass += factor * sums.mass, rest.spread += factor * (sums.spread + shift * sums.mass);
       second = top > second ? top : second;
+      if (factor == 0) continue;
+      rest.mass += factor * sums.mass;
+      rest.spread += factor * (sums.spread + shift * sums.mass);
     }
     const Weigher<double> fine{scored.temperature, false};
-    result.score({team_sum(rest.mass), team_sum(rest.spread)}, fine.log_ratio(value, top_),
-                 fine.log_ratio(team_max(second), top_));
+    Measures measures = {argmax, top_ / fine.temperature.value};
+    measures.rest = team_sum(rest.mass);
+    measures.moment = team_sum(rest.spread);
+    measures.second_gap = fine.log_ratio(team_max(second), top_);
+    measures.token_gap = fine.log_ratio(row_.stored<double>(token), top_);
+    if (const int given = call_.given(n_); given >= 0) {
+      const double logit = row_.logit(given);
+      measures.given_gap = logit < cutoff ? -kInfinity : fine.log_ratio(logit, top_);
+    }
+    return measures;
   }
 
   const Draw& call_;
@@ -172,7 +186,7 @@ class Decision {
   const Row row_;
   const Summary* const summaries_;
   const int tiles_;
-  const double cutoff_;
+  const Real cutoff_;
   const Weigher<Real> weigher_;
   Real top_;
   int top_tile_;

@@ -2,7 +2,8 @@
 // The teams of a warp keep in step, so one whose row is skipped or invalid goes through the motions on a stand-in.
 #pragma once
 
-#include "cuda/cutoff.cuh"
+#include "cuda/batch.cuh"
+#include "cuda/keys.cuh"
 #include "cuda/race.cuh"
 
 namespace mdm::cuda {
@@ -18,12 +19,13 @@ MDM_INLINE int team_width(int vocabulary) {
 
 class PackedRow {
  public:
-  MDM_DEVICE PackedRow(const Draw& call, int64_t n, bool live, const Temperature& temperature, int width)
+  MDM_DEVICE PackedRow(const Draw& call, const Batch& batch, uint32_t n, bool live, int width)
       : call_(call),
         n_(n),
         width_(width),
         first_((lane() & (width - 1)) * kGroup),
-        weigher_{temperature, call.law.weights} {
+        own_(live ? call.row_law(n) : RowLaw{0, 0, 1, 0}),
+        weigher_{live ? batch.temperature_of(call, n) : batch.temperature, call.law.weights} {
     double values[1][kGroup] = {};
     if (live) Row(call, n).read(first_, values);
     double own = values[0][0];
@@ -46,7 +48,7 @@ class PackedRow {
 
     double weights[kGroup] = {}, kept[kGroup];
     const bool inverting = !law.gumbel && __any_sync(kAllLanes, !greedy);
-    if (inverting || law.top_p < 1) weigher_.weigh_each(x_, weigher_.frame(top_), weights);
+    if (inverting || !law.top_p.is(1)) weigher_.weigh_each(x_, weigher_.frame(top_), weights);
     const double cutoff = law.filtered() ? find_cutoff(weights) : -kInfinity;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
@@ -58,16 +60,21 @@ class PackedRow {
     if (law.gumbel) {
       weigher_.log_ratios(kept, weigher_.level(top_), weights);
       Leader leader;
-      leader.race(weights, first_, Noise(call_, n_), width_);
+      leader.race(weights, first_, Noise(law, valid_ ? call_.row_keys(n_) : RowKeys{}), width_);
       token = leader.token;
     } else if (inverting) {
       Crossing crossing;
-      crossing.advance(weights, first_, uniform_of(call_, n_) * total(weights), width_);
+      const double u = valid_ ? call_.uniform(n_) : 0;
+      crossing.advance(weights, first_, u * total(weights), width_);
       token = crossing.index;
     }
     Result result{greedy ? argmax : token};
-    if (call_.scores != Scores::kNone) score(call_.scores == Scores::kRaw ? -kInfinity : cutoff, argmax, result);
-    if (call_.scores == Scores::kProcessed && greedy) result.score_as_certain();
+    const Scores scores = call_.request.scores;
+    if (scores != Scores::kNone) {
+      const Measures measures = measure(scores == Scores::kRaw ? -kInfinity : cutoff, argmax, result.token);
+      const bool is_point = scores == Scores::kProcessed && greedy;
+      result.stats = (is_point ? Measures::of_point(argmax, top_, call_.given(n_)) : measures).stats();
+    }
     return valid_ ? result : Result{};
   }
 
@@ -113,7 +120,7 @@ class PackedRow {
     }
     int64_t least = keys.of(top_);
 #pragma unroll
-    for (int k = 0; k < kGroup; ++k) least = above[k] < call_.law.top_k ? min(least, own[k]) : least;
+    for (int k = 0; k < kGroup; ++k) least = above[k] < own_.top_k ? min(least, own[k]) : least;
     return keys.value(team_min(least, width_));
   }
 
@@ -123,39 +130,63 @@ class PackedRow {
     double amounts[kGroup], above[kGroup], least = top_;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) amounts[k] = x_[k] >= floor ? weights[k] : 0;
-    const double room = call_.law.top_p * total(amounts);
+    const double room = own_.top_p * total(amounts);
     sum_above(amounts, drop, above);
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) least = (drop ? above[k] <= room : above[k] < room) ? fmin(least, x_[k]) : least;
     return -team_max(-least, width_);
   }
 
+  // Every team searches for a cutoff that any team needs.
   MDM_DEVICE double find_cutoff(const double (&weights)[kGroup]) const {
     const Law& law = call_.law;
-    double cutoff = law.top_k > 0 ? top_k_cutoff() : -kInfinity;
-    if (law.top_p < 1) cutoff = fmax(cutoff, top_p_cutoff(weights, law.top_p_first ? -kInfinity : cutoff));
-    return law.min_p > 0 ? fmax(cutoff, min_p_cutoff(law, weigher_.temperature.value, top_)) : cutoff;
+    double cutoff = -kInfinity;
+    const bool searches_top_k = __any_sync(kAllLanes, own_.top_k > 0);  // Fault site: teams_in_step
+    if (searches_top_k) {
+      const double least = top_k_cutoff();
+      if (own_.top_k > 0) cutoff = least;
+    }
+    if (__any_sync(kAllLanes, own_.top_p < 1)) {
+      const double least = top_p_cutoff(weights, law.top_p_first ? -kInfinity : cutoff);
+      if (own_.top_p < 1) cutoff = fmax(cutoff, least);
+    }
+    if (own_.min_p == 0) return cutoff;
+    return fmax(cutoff, min_p_cutoff(top_, own_.min_p, weigher_.temperature.value, law.weights));
   }
 
-  MDM_DEVICE void score(double cutoff, int argmax, Result& result) const {
+  MDM_DEVICE double value_of(int token) const {
+    double value = -kInfinity;
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) value = first_ + k == token ? x_[k] : value;
+    return team_max(value, width_);
+  }
+
+  MDM_DEVICE Measures measure(double cutoff, int argmax, int token) const {
     const Weigher<double> scored{scored_temperature(call_, weigher_.temperature), false};
-    double others[kGroup], second = -kInfinity, value = -kInfinity;
+    double others[kGroup], second = -kInfinity;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
       others[k] = x_[k] < cutoff || first_ + k == argmax ? -kInfinity : x_[k];
       second = fmax(second, others[k]);
-      value = first_ + k == result.token ? x_[k] : value;
     }
     Sums rest{0, 0};
     scored.add<true>(others, top_, rest);
-    rest = {team_sum(rest.mass, width_), team_sum(rest.spread, width_)};
-    value = team_max(value, width_), second = team_max(second, width_);
-    result.score(rest, scored.log_ratio(value, top_), scored.log_ratio(second, top_));
+    Measures measures = {argmax, top_ / scored.temperature.value};
+    measures.rest = team_sum(rest.mass, width_);
+    measures.moment = team_sum(rest.spread, width_);
+    measures.second_gap = scored.log_ratio(team_max(second, width_), top_);
+    measures.token_gap = scored.log_ratio(value_of(token), top_);
+    if (!call_.request.given) return measures;
+    const int given = call_.given(n_);
+    const double logit = value_of(given);
+    if (given >= 0) measures.given_gap = logit < cutoff ? -kInfinity : scored.log_ratio(logit, top_);
+    return measures;
   }
 
   const Draw& call_;
   const int64_t n_;
   const int width_, first_;
+  const RowLaw own_;
   const Weigher<double> weigher_;
   double x_[kGroup], top_;
   bool valid_;
@@ -165,9 +196,10 @@ __global__ void __launch_bounds__(kPackedThreads, kPackedBlocks) packed_kernel(c
   const int width = team_width(call.rows.vocabulary), teams = kLanes / width;
   for (uint32_t base = warp_in_grid() * teams; base < batch.rows; base += warps_in_grid() * teams) {
     const uint32_t own = base + lane() / width, i = min(own, batch.rows - 1);
-    const bool live = own == i && is_read(call.rows, i);
+    const bool live = own == i && batch.wants(call, i);
+    const bool any_live = __any_sync(kAllLanes, live);  // Fault site: any_live
     Result result;
-    if (__any_sync(kAllLanes, live)) result = PackedRow(call, i, live, batch.temperature_of(call, i), width).decide();
+    if (any_live) result = PackedRow(call, batch, i, live, width).decide();
     if (own == i && lane() % width == 0) result.write(call, i);
   }
 }

@@ -11,15 +11,13 @@ constexpr float kBoundOffset = 16 + 0x1p-14f;
 
 class Noise {
  public:
-  MDM_DEVICE Noise(const Draw& call, int64_t n)
-      : stream_(call.stream.of_row(n)),
-        law_(call.law),
-        shift_(static_cast<float>(static_cast<int>(call.law.noise_floor * 0x1p16) - (1 << 23))) {}
+  MDM_DEVICE Noise(const Law& law, const RowKeys& keys)
+      : keys_(keys), law_(law), shift_(static_cast<float>(static_cast<int>(law.noise_floor * 0x1p16) - (1 << 23))) {}
 
   // For each token of a group, an integer that is at most 2^16 (E + floor): E is at least v, which is at least its
   // lead.
   MDM_DEVICE void least(int first, float (&result)[kGroup]) const {
-    const Words w = stream_.words(kGumbelLead, (law_.first_token + first) / kGroup);
+    const Words w = keys_.words(kGumbelLead, (law_.first_token + first) / kGroup);
     const uint32_t words[] = {w.w0, w.w1, w.w2, w.w3};
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
@@ -30,17 +28,17 @@ class Noise {
 
   // A positive bound for a token whose `least` is 0, from its next 16 bits, or 2^-53 if those are 0 as well.
   MDM_DEVICE float least_from_tail(int token) const {
-    return fmaxf((stream_.words(kGumbelTail, law_.first_token + token).w0 >> 16) * 0x1p-16f, 0x1p-53f);
+    return fmaxf((keys_.words(kGumbelTail, law_.first_token + token).w0 >> 16) * 0x1p-16f, 0x1p-53f);
   }
 
   // -log(E + floor), given the token's `least`.
   MDM_DEVICE double gumbel(int token, float least) const {
     const uint32_t lead = bit_cast<uint32_t>(least - shift_) & 0xffff;
-    return -log(stream_.exponential(law_.first_token + token, lead) + law_.noise_floor);
+    return -log(keys_.exponential(law_.first_token + token, lead) + law_.noise_floor);
   }
 
  private:
-  RowStream stream_;
+  RowKeys keys_;
   const Law& law_;
   float shift_;
 };
@@ -89,7 +87,7 @@ MDM_DEVICE float lane_bound(const Tile<float>& tile, const Row& row, const Noise
     if (group < kInfinity) {
       bound = fmaxf(bound, group);
     } else {
-      unbounded |= 1u << j;
+      unbounded = unbounded | 1u << j;  // Fault site: unbounded_groups
     }
     ++j;
   });
@@ -101,7 +99,7 @@ MDM_DEVICE float lane_bound(const Tile<float>& tile, const Row& row, const Noise
     noise.least(first, least);
 #pragma unroll 1
     for (int token = first; token < min(first + kGroup, row.vocabulary()); ++token) {
-      // What is stored may since have been excluded or filtered out, which only loosens the bound.
+      // What is stored may since have been banned or filtered out, which only loosens the bound.
       const float x = fminf(row.stored<float>(token), top);
       bound = fmaxf(bound, gaps.bound(x, least[0] > 0 ? least[0] : noise.least_from_tail(token)));
 #pragma unroll

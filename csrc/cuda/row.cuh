@@ -2,56 +2,14 @@
 // the row's address, so no result depends on alignment or strides. No byte outside the row is read.
 #pragma once
 
-#include "cuda/call.h"
-#include "cuda/warp.cuh"
+#include "cuda/bans.cuh"
 
 namespace mdm::cuda {
-
-constexpr int kGroup = kTokensPerLead;
-constexpr int kStripe = kLanes * kGroup;  // One group for each lane.
-
-MDM_DEVICE bool is_read(const Rows& rows, int64_t n) { return !rows.index || rows.index[n] >= 0; }
 
 // The value of a token that cannot be drawn.
 MDM_DEVICE float nothing(const Law& law) { return law.weights ? 0.0f : -kInfinity; }
 
-// The place in the list of the first id that is at least `token`.
-MDM_DEVICE int first_excluded(const Exclusions& excluded, int token) {
-  int low = 0, high = excluded.count;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (__ldg(excluded.ids + middle) < token) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
-// Such as the mask alone. Then the list itself need not be read.
-MDM_DEVICE bool is_one_run(const Exclusions& excluded) { return excluded.last - excluded.first < excluded.count; }
-
-MDM_DEVICE bool any_excluded(const Exclusions& excluded, int from, int to) {
-  if (!excluded.count || from > excluded.last || to <= excluded.first) return false;
-  return is_one_run(excluded) || __ldg(excluded.ids + first_excluded(excluded, from)) < to;
-}
-
-// Bit k says that token first + k is excluded.
-MDM_DEVICE unsigned excluded_bits(const Exclusions& excluded, int first) {
-  if (is_one_run(excluded)) {
-    const int from = min(max(excluded.first - first, 0), kGroup), to = min(max(excluded.last + 1 - first, 0), kGroup);
-    return (1u << to) - (1u << from);
-  }
-  unsigned bits = 0;
-  for (int place = first_excluded(excluded, first); place < excluded.count; ++place) {
-    const int k = __ldg(excluded.ids + place) - first;
-    if (k >= kGroup) break;
-    bits |= 1u << k;
-  }
-  return bits;
-}
-
+// Of an entry that is not skipped.
 class Row {
  public:
   MDM_DEVICE Row(const Draw& call, int64_t n)
@@ -59,15 +17,23 @@ class Row {
         law_(call.law),
         bytes_(element_bytes(rows_.format)),
         dense_bytes_(rows_.token_stride == 1 ? rows_.vocabulary * bytes_ : 0),
-        data_(rows_.values + (rows_.index ? rows_.index[n] : n) * rows_.row_stride * bytes_) {}
+        data_(rows_.data(n)),
+        place_(static_cast<uint32_t>(rows_.place(n))) {}
 
-  // Reads kGroups groups, a stripe apart, from token `first` on. Tokens that are excluded or past the end become
-  // `nothing`. A value that makes the row invalid becomes NaN or +inf, even if it is excluded.
+  // Reads kGroups groups, a stripe apart, from token `first` on. Tokens that are excluded, not allowed or past the end
+  // become `nothing`. An allowed value that makes the row invalid becomes NaN or +inf, even if it is excluded.
   template <class Real, int kGroups>
   MDM_DEVICE void read(int first, Real (&x)[kGroups][kGroup]) const {
     load(first, x);
     if (law_.weights) settle_negatives(x);
-    if (any_excluded(law_.excluded, first, first + extent(kGroups))) exclude(first, x);
+    if (law_.allowed.flags) keep_allowed(first, x);
+    if (any_excluded(law_.exclude, first, first + extent(kGroups))) exclude(first, x);
+  }
+
+  // One logit of a valid row, as `read` gives it.
+  MDM_DEVICE double logit(int token) const {
+    const bool drawable = law_.allowed.allows(law_.allowed.row(place_), token) && !law_.exclude.contains(token);
+    return drawable ? stored<double>(token) : -kInfinity;
   }
 
   MDM_DEVICE int vocabulary() const { return rows_.vocabulary; }
@@ -75,12 +41,12 @@ class Row {
   // One value as it is stored. As everywhere, Real is double if the format is.
   template <class Real>
   MDM_DEVICE Real stored(int token) const {
-    const int64_t place = token * rows_.token_stride;
+    const int64_t index = token * rows_.token_stride;
     if (sizeof(Real) == 8 && rows_.format == Format::kFloat64) {
-      return __ldg(reinterpret_cast<const Real*>(data_) + place);
+      return __ldg(reinterpret_cast<const Real*>(data_) + index);
     }
-    if (rows_.format == Format::kFloat32) return __ldg(reinterpret_cast<const float*>(data_) + place);
-    const uint16_t bits = __ldg(reinterpret_cast<const uint16_t*>(data_) + place);
+    if (rows_.format == Format::kFloat32) return __ldg(reinterpret_cast<const float*>(data_) + index);
+    const uint16_t bits = __ldg(reinterpret_cast<const uint16_t*>(data_) + index);
     return rows_.format == Format::kFloat16 ? widen_half(bits) : from_bfloat16(bits);
   }
 
@@ -88,15 +54,14 @@ class Row {
   template <class Real>
   MDM_DEVICE void prefetch_tile(int first) const {
     const int offset = (first + lane() * 32) * bytes_;
-    if (offset + 32 * bytes_ > dense_bytes_) return;
+    const int end = offset + 32 * bytes_;  // Fault site: prefetch_end
+    if (end > dense_bytes_) return;
     prefetch(data_ + offset);
     if (bytes_ > 2) prefetch(data_ + offset + 64);
     if (sizeof(Real) == 8 && bytes_ > 4) prefetch(data_ + offset + 128), prefetch(data_ + offset + 192);
   }
 
  private:
-  static MDM_DEVICE constexpr int extent(int groups) { return (groups - 1) * kStripe + kGroup; }
-
   template <int kVectors>
   static MDM_DEVICE void load_vectors(const char* address, uint32_t (&words)[4 * kVectors]) {
 #pragma unroll
@@ -124,10 +89,11 @@ class Row {
   // For strided rows and the ends of the others.
   template <class Bits>
   MDM_DEVICE void load_singly(int first, Bits padding, uint32_t (&words)[2 * sizeof(Bits)]) const {
-    int64_t place = first * rows_.token_stride;
+    int64_t index = first * rows_.token_stride;
 #pragma unroll
-    for (int k = 0; k < kGroup; ++k, place += rows_.token_stride) {
-      const Bits bits = first + k < rows_.vocabulary ? __ldg(reinterpret_cast<const Bits*>(data_) + place) : padding;
+    for (int k = 0; k < kGroup; ++k, index += rows_.token_stride) {
+      const bool exists = first + k < rows_.vocabulary;  // Fault site: token_exists
+      const Bits bits = exists ? __ldg(reinterpret_cast<const Bits*>(data_) + index) : padding;
       if constexpr (sizeof(Bits) == 2) {
         words[k / 2] = k % 2 ? words[k / 2] | uint32_t{bits} << 16 : bits;
       } else if constexpr (sizeof(Bits) == 4) {
@@ -141,8 +107,9 @@ class Row {
   template <class Bits, int kGroups>
   MDM_DEVICE void load_words(int first, Bits minus_infinity, uint32_t (&words)[kGroups][2 * sizeof(Bits)]) const {
     constexpr int kBytes = sizeof(Bits);
-    const int skew = reinterpret_cast<uintptr_t>(data_) % 16;
-    const int from = first * kBytes - skew, to = from + extent(kGroups) * kBytes + (skew ? 16 : 0);
+    const int skew = reinterpret_cast<uintptr_t>(data_) % 16;          // Fault site: skew
+    const int from = first * kBytes - skew;                            // Fault site: load_start
+    const int to = from + extent(kGroups) * kBytes + (skew ? 16 : 0);  // Fault site: load_end
     if (from < 0 || to > dense_bytes_) {
       const Bits padding = law_.weights ? 0 : minus_infinity;
 #pragma unroll
@@ -198,10 +165,19 @@ class Row {
   }
 
   template <class Real, int kGroups>
+  MDM_DEVICE void keep_allowed(int first, Real (&x)[kGroups][kGroup]) const {
+    const uint8_t* const mask = law_.allowed.row(place_);
+    const unsigned bits = law_.allowed.packed ? allowed_by_bits<kGroups>(mask, rows_.vocabulary, first)
+                                              : allowed_by_flags<kGroups>(mask, rows_.vocabulary, first);
+    const Real gone = nothing(law_);
+    fill(x, [&](int j, int k) { return bits >> (j * kGroup + k) & 1 ? x[j][k] : gone; });
+  }
+
+  template <class Real, int kGroups>
   MDM_DEVICE void exclude(int first, Real (&x)[kGroups][kGroup]) const {
     unsigned bits = 0;
 #pragma unroll 1
-    for (int j = 0; j < kGroups; ++j) bits |= excluded_bits(law_.excluded, first + j * kStripe) << j * kGroup;
+    for (int j = 0; j < kGroups; ++j) bits |= excluded_bits(law_.exclude, first + j * kStripe) << j * kGroup;
     if (!bits) return;
     const Real gone = nothing(law_);
     fill(x, [&](int j, int k) { return bits >> (j * kGroup + k) & 1 && x[j][k] < kInfinity ? gone : x[j][k]; });
@@ -212,6 +188,7 @@ class Row {
   const int bytes_;        // In one value.
   const int dense_bytes_;  // In the row, or 0 if it is strided.
   const char* const data_;
+  const uint32_t place_;  // The mask's row is found at each use, which saves a register.
 };
 
 }  // namespace mdm::cuda

@@ -21,10 +21,12 @@ MDM_DEVICE void scan_span(const Draw& call, const Batch& batch, uint32_t i, int 
   const Row row(call, batch.first + i);
   const Weigher<Real> drawn{batch.temperature_of(call, i), law.weights};
   const Weigher<Real> scored{scored_temperature(call, drawn.temperature), false};
-  const Noise noise(call, batch.first + i);
-  const double cutoff = batch.cutoff_of(i);
-  const bool filtered = batch.cutoffs, gumbel = kGumbel && (sizeof(Real) == 4 || law.gumbel);
-  const bool raw = kScored && call.scores == Scores::kRaw, processed = kScored && call.scores == Scores::kProcessed;
+  const Noise noise(law, call.row_keys(batch.first + i));
+  const Real cutoff = batch.cutoff_of<Real>(i);
+  const bool filtered = batch.cutoffs;
+  const bool gumbel = kGumbel && (sizeof(Real) == 4 || law.gumbel);
+  const bool raw = kScored && call.request.scores == Scores::kRaw;
+  const bool processed = kScored && scores_survivors(call, drawn.temperature);
   const bool scores_what_it_draws = processed || (raw && !filtered && drawn.temperature.value == 1);
   Summary* const summaries = batch.summaries_of(i);
 
@@ -32,15 +34,16 @@ MDM_DEVICE void scan_span(const Draw& call, const Batch& batch, uint32_t i, int 
   for (int index = from; index < to; ++index) {
     if (index + 1 < to) row.prefetch_tile<Real>((index + 1) * kTile);
     Tile<Real> tile(row, index);
-    // A redo already has the top, and float64 has no use for the lane's own.
-    const bool knows_top = sizeof(Real) == 8 && batch.redo;
+    // Float64 has no use for the lane's own.
+    const bool knows_top = sizeof(Real) == 8 && batch.has_tops;
     const Real own_top = knows_top ? static_cast<Real>(summaries[index].top) : lane_top(tile);
     const Real top = team_max(own_top);
     Summary summary{top, gumbel ? -kInfinity : 0.0f, {0, 0}};
     if (is_drawable(top, law)) {
-      const bool drawing = !drawn.temperature.greedy && (!filtered || top >= cutoff);
-      if (drawing && filtered && !raw) tile.drop_below(cutoff, nothing(law));
-      if (raw || (drawing && processed)) summary.scored = scored.template sums<true>(tile, own_top, top);
+      const bool survives = !filtered || top >= cutoff;
+      const bool drawing = survives && !drawn.temperature.greedy;
+      if (survives && filtered && !raw) tile.drop_below(cutoff, nothing(law));
+      if (raw || (survives && processed)) summary.scored = scored.template sums<true>(tile, own_top, top);
       if (drawing && filtered && raw) tile.drop_below(cutoff, nothing(law));
       if (drawing && gumbel) {
         summary.key = race_bound(tile, row, noise, drawn, top);

@@ -27,12 +27,11 @@ class Tile<float> {
     for (int j = 0; j < kStripes; ++j) visit(x_[j], first_ + j * kStripe);
   }
 
-  MDM_DEVICE void drop_below(double cutoff, float gone) {
-    const float least = __double2float_ru(cutoff);
+  MDM_DEVICE void drop_below(float cutoff, float gone) {
 #pragma unroll
     for (int i = 0; i < kStripes * kGroup; ++i) {
       float& x = x_[i / kGroup][i % kGroup];
-      x = x < least ? gone : x;
+      x = x < cutoff ? gone : x;
     }
   }
 

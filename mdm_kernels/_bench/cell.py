@@ -53,7 +53,7 @@ def measure(contenders: Sequence[Contender], inputs: Rotation, budget: Budget, *
         except WrongTokens as error:
             results[one.name]["problem"] = f"wrong: {error}"
         except Exception as error:  # A missing compiler, or a peer's own limits, must not cost the other results.
-            results[one.name]["problem"] = _failure(error)
+            results[one.name]["problem"] = failure(error)
 
     timers = {
         name: timing.timer(entry.function, functools.partial(inputs.take, rows=entry.rows), device)
@@ -81,7 +81,7 @@ def measure(contenders: Sequence[Contender], inputs: Rotation, budget: Budget, *
         functions = {
             one.name: entries[one.name].function for one in contenders if one.capturable and one.name in entries
         }
-        _replay(functions, inputs, budget, results)
+        replay(functions, inputs, budget, results)
     return {
         "rows": len(logits),
         "vocab": logits.shape[1],
@@ -99,7 +99,7 @@ def _identity(contender: Contender) -> Record:
     return record
 
 
-def _failure(error: Exception) -> str:
+def failure(error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return "would not fit: it ran out of memory"
     return f"failed: {type(error).__name__}: {' '.join(str(error).split())[:160]}"
@@ -154,7 +154,7 @@ def compare_with_reference(function: Callable[..., Tensor], logits: Tensor) -> N
         raise WrongTokens(f"row {row} gave token {int(tokens[row])}, which is not the reference's")
 
 
-def _replay(
+def replay(
     functions: dict[str, Callable[..., Tensor]], inputs: Rotation, budget: Budget, results: dict[str, Record]
 ) -> None:
     """Add the times under CUDA graph replay. This comes last, since a failed capture can spoil later calls."""
@@ -165,6 +165,6 @@ def _replay(
         try:
             timers[name] = timing.graph_timer(function, inputs.take(min(len(inputs.copies), _GRAPH_CALLS)), ballast.sum)
         except Exception as error:
-            results[name]["graph"] = {"problem": _failure(error)}
+            results[name]["graph"] = {"problem": failure(error)}
     for name, timed in timing.interleave(timers, budget.seconds / 4, device).items():
         results[name]["graph"] = timed.record()

@@ -32,6 +32,14 @@ def synthetic(distribution: str, vocabulary: int, rows: int | None = None) -> Te
     raise ValueError(f"distribution must be one of {', '.join(DISTRIBUTIONS)}, got {distribution!r}")
 
 
+def varied(rows: int, vocabulary: int) -> Tensor:
+    """Zipf rows, each with its own exponent. Those of `synthetic` are equally sure, so they would rank as ties."""
+    generator = torch.Generator().manual_seed(0)
+    rotations = synthetic("zipf", vocabulary, 1)[0].repeat(2).unfold(0, vocabulary, 1)
+    logits = rotations[torch.randint(vocabulary, (rows,), generator=generator)]
+    return logits.mul_(1 + 3 * torch.rand(rows, 1, generator=generator))
+
+
 def from_file(path: Path) -> Tensor:
     """The rows of a .npy file, or of a .safetensors file's only tensor or its tensor "logits"."""
     if path.suffix not in (".npy", ".safetensors"):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import mdm_kernels
+from mdm_kernels.backends import _registry
 
 _ASSUMED_CACHE = 64 * 2**20
 
@@ -62,7 +63,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         for package in ("triton", "flashinfer-python"):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[package] = importlib.metadata.version(package)
-    elif instruction_set := getattr(mdm_kernels.backends._load("cpu"), "instruction_set", None):
+    elif instruction_set := getattr(_registry.load("cpu"), "instruction_set", None):
         facts["instruction_set"] = instruction_set
     return facts
 

@@ -107,11 +107,12 @@ def yardsticks(device: torch.device) -> list[Contender]:
     return [read, copy] if device.type == "cuda" else [read]
 
 
-def ours(backends: Sequence[str], *, variants: bool = False) -> list[Contender]:
+def ours(backends: Sequence[str], *, variants: bool = False, on_gpu: bool = False) -> list[Contender]:
     """Called as users call them: with the seed taken from torch, and with the default checks."""
     found = []
     for backend in backends:
-        slow, is_default = backend == "reference", backend == "cpu"
+        slow = backend == "reference" or (backend == "cpu" and on_gpu)  # From a GPU, it copies the rows and waits.
+        is_default = backend == "cpu" and not on_gpu
         draw = mk.sample if is_default else functools.partial(mk.sample, backend=backend)
         calls: list[tuple[str, Any, Any]] = [("inverse CDF", "ours", draw)]
         if not slow or len(backends) == 1:

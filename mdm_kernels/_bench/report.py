@@ -93,12 +93,38 @@ def cell_table(cell: Record) -> str:
         rows[-1] += [time_of(result), spread(result)]
         rows[-1] += [figure(result["gb_per_second"]), figure(result["reads"]) if "reads" in result else ""]
         rows[-1].append(size(result.get("peak_bytes")))
-        if "problem" in (graph := result.get("graph", {})):
-            rows[-1].append("failed")
-            notes.append(f"{name}, in a graph: {graph['problem']}")
-        elif graph:
-            rows[-1].append(duration(graph["seconds"]))
-    return "\n\n".join(filter(None, [table(header, rows), "\n".join(f"- {printable(note)}" for note in notes)]))
+        rows[-1] += _graph_column(result, notes)
+    return _with_notes(table(header, rows), notes)
+
+
+def step_title(step: Record) -> str:
+    return printable(f"{step['case']}, {' x '.join(f'{n:,}' for n in step['shape'])} {step['dtype']}, {step['device']}")
+
+
+def step_table(step: Record) -> str:
+    graphs = any("graph" in result for result in step["results"])
+    rows, notes = [], []
+    for result in sorted(step["results"], key=lambda result: result.get("seconds", math.inf)):
+        rows.append([result["name"], "yes" if result["exact"] else "no"])
+        if "problem" in result:
+            rows[-1].append(result["problem"].partition(":")[0])
+            notes.append(f"{result['name']}: {result['problem']}")
+        else:
+            rows[-1] += [time_of(result), spread(result), *_graph_column(result, notes)]
+    return _with_notes(table(["form", "exact", "time", "spread", *["in a graph"] * graphs], rows), notes)
+
+
+def _graph_column(result: Record, notes: list[str]) -> list[str]:
+    """Empty if it was not captured. The reason for a failure is added to `notes`."""
+    graph = result.get("graph", {})
+    if "problem" in graph:
+        notes.append(f"{result['name']}, in a graph: {graph['problem']}")
+        return ["failed"]
+    return [duration(graph["seconds"])] if graph else []
+
+
+def _with_notes(text: str, notes: list[str]) -> str:
+    return "\n\n".join(filter(None, [text, "\n".join(f"- {printable(note)}" for note in notes)]))
 
 
 def new_figure(width: float, height: float) -> Any:

@@ -2,8 +2,9 @@
 
 import torch
 
-from mdm_kernels import _checks, _step_inputs
-from mdm_kernels.samplers._run import MAX_STEPS
+from mdm_kernels._core import checks
+from mdm_kernels._core.limits import MAX_STEPS
+from mdm_kernels._ops import step_inputs
 from mdm_kernels.schedules import Linear, Schedule
 
 
@@ -15,8 +16,8 @@ def expected_model_calls(steps: int, length: int, batch: int = 1, *, schedule: S
     >>> round(expected_model_calls(10_000, 1024)), round(expected_model_calls(10_000, 1024, batch=16))
     (973, 8057)
     """
-    steps = _checks.integer("steps", steps, 1, MAX_STEPS)
-    masks = _checks.integer("length", length, 1) * _checks.integer("batch", batch, 1)
-    rates = _step_inputs.schedule(schedule).mask_rate(1 - torch.arange(steps, dtype=torch.float64) / steps)
+    steps = checks.integer("steps", steps, 1, MAX_STEPS)
+    masks = checks.integer("length", length, 1) * checks.integer("batch", batch, 1)
+    rates = step_inputs.schedule(schedule).mask_rate(1 - torch.arange(steps, dtype=torch.float64) / steps)
     shares = -torch.nn.functional.pad(rates, (0, 1)).diff() / rates[0]  # The last step reveals all that is left.
     return float(-torch.expm1(float(masks) * torch.log1p(-shares)).sum())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks
 from mdm_kernels._extras import require
 from mdm_kernels._generate import Sequences, as_batch
 from mdm_kernels.analysis import _estimates
@@ -33,7 +33,7 @@ def sentence_entropy(tokens: Sequences) -> Tensor:
     >>> sentence_entropy(torch.tensor([[7, 7, 7, 7], [1, 2, -1, -1]]))
     tensor([0.0000, 0.6931], dtype=torch.float64)
     """
-    ids = (_checks.integers("tokens", tokens) if isinstance(tokens, Tensor) else as_batch(tokens, -1)).cpu()
+    ids = (checks.integers("tokens", tokens) if isinstance(tokens, Tensor) else as_batch(tokens, -1)).cpu()
     if not ids.dim():
         raise ValueError("tokens must be [..., L], got a single number")
     ids = ids.sort(-1).values.contiguous()

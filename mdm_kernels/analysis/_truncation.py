@@ -7,11 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks, _step_inputs
-from mdm_kernels._ancestral_step import chances
-from mdm_kernels._rowset import describe_invalid, row_name
-from mdm_kernels.backends._interface import Law
-from mdm_kernels.backends._reference import home
+from mdm_kernels._core import checks, devices, invalid
+from mdm_kernels._core.chances import chances
+from mdm_kernels._core.law import Law
+from mdm_kernels._ops import step_inputs
 from mdm_kernels.schedules import Linear, Schedule
 
 _CHUNK_ELEMENTS = 2**20  # The closed form makes a dozen float64 temporaries, so it takes a few rows at a time.
@@ -77,10 +76,10 @@ def cap_effect(
     >>> float(cap_effect(torch.zeros(50_257), 2048).unmask_ratio.round(decimals=4))
     0.0022
     """
-    floor, start = _noise_floor(cap), _checks.number("t", t, 0, 1, above=True)
-    end = start - 1 / _checks.integer("steps", steps, 1)
-    rates = _step_inputs.schedule(schedule).mask_rate(torch.tensor([start, max(end, 0)], dtype=torch.float64))
-    reveal = float(chances(rates[0], rates[1], None, 0.0)[0]) if end > 0 else 1.0
+    floor, start = _noise_floor(cap), checks.number("t", t, 0, 1, above=True)
+    end = start - 1 / checks.integer("steps", steps, 1)
+    rates = step_inputs.schedule(schedule).mask_rate(torch.tensor([start, max(end, 0)], dtype=torch.float64))
+    reveal = float(chances(rates[0], rates[1])[0]) if end > 0 else 1.0
     if reveal == 0:
         raise ValueError(f"the schedule reveals nothing between t = {start} and {end}, so there is no law to compare")
 
@@ -98,19 +97,19 @@ def cap_effect(
 def _noise_floor(cap: float | torch.dtype) -> float:
     if isinstance(cap, torch.dtype):
         return math.exp(-gumbel_cap(cap))
-    return 0.0 if cap == math.inf else math.exp(-_checks.number("cap", cap, 0))
+    return 0.0 if cap == math.inf else math.exp(-checks.number("cap", cap, 0))
 
 
 def _by_rows(name: str, values: Tensor, weights: bool, function: Callable[[Tensor], Tensor]) -> Tensor:
     """`function` of checked float64 rows [n, V], put back into the leading shape of `values`."""
-    leading, results, done = _checks.rows(name, values).shape[:-1], [], 0
+    leading, results, done = checks.rows(name, values).shape[:-1], [], 0
     for chunk in values.detach().reshape(-1, values.shape[-1]).split(max(1, _CHUNK_ELEMENTS // values.shape[-1])):
-        rows = chunk.to(home(values.device)).double()
+        rows = chunk.to(devices.with_float64(values.device)).double()
         top = rows.amax(-1)
         valid = top.isfinite() & (top > 0) & (rows.amin(-1) >= 0) if weights else top.isfinite()
         for row in (~valid).nonzero()[:1, 0].tolist():
-            problem = describe_invalid(rows[row], Law(weights=weights))
-            raise ValueError(f"{row_name(done + row, leading)} of {name} {problem}")
+            problem = invalid.cause(rows[row], Law(weights=weights))
+            raise ValueError(f"{invalid.row_name(done + row, leading)} of {name} {problem}")
         results.append(function(rows))
         done += len(rows)
     return torch.cat(results).view(*leading, results[0].shape[-1])

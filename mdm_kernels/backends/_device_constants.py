@@ -22,7 +22,7 @@ def _on_host(ids: tuple[int, ...], pinned: bool) -> Tensor:
     return host.pin_memory() if pinned else host
 
 
-def excluded_ids(ids: tuple[int, ...], device: torch.device) -> Tensor:
+def id_list(ids: tuple[int, ...], device: torch.device) -> Tensor:
     """`ids` as an int32 tensor on `device`, for use on its current stream.
 
     Nothing is cached on a GPU: torch.compile's CUDA graphs refuse a tensor that outlives the call that made it.

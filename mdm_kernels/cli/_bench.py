@@ -12,12 +12,13 @@ from pathlib import Path
 import torch
 
 from mdm_kernels import _files, backends
-from mdm_kernels._bench import cell, inputs, machine, memory, peers, report
+from mdm_kernels._bench import cell, confidence, inputs, machine, memory, peers, report
+from mdm_kernels._core.limits import MAX_VOCABULARY
 from mdm_kernels._extras import require
-from mdm_kernels.backends._interface import MAX_VOCABULARY
 from mdm_kernels.cli import _values
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
+_DEFAULT_ROWS, _DEFAULT_DTYPES = [1024], ["float32"]
 _PLOTS = (".png", ".svg", ".pdf")
 _BYTES_PER_ROW = 128  # Its tokens, scores and seeds, and what the checks make of them. It counts when V is small.
 _BYTES_PER_ID = 192  # Making and checking the few distinct rows. It counts when V is huge.
@@ -26,13 +27,14 @@ _BYTES_PER_ID = 192  # Making and checking the few distinct rows. It counts when
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, seconds = _values.integer(1), _values.number(0, exclusive=True)
     add = parser.add_argument_group("logits (every combination is timed)").add_argument
-    add("--rows", type=count, nargs="+", default=[1024], metavar="N", help="default: 1024")
+    add("--rows", type=count, nargs="+", default=_DEFAULT_ROWS, metavar="N", help="default: 1024")
     add("--vocab", type=count, nargs="+", metavar="V", help="default: 50257")
-    add("--dtype", choices=_DTYPES, nargs="+", default=["float32"], help="default: float32")
+    add("--dtype", choices=_DTYPES, nargs="+", default=_DEFAULT_DTYPES, help="default: float32")
     add("--distribution", choices=inputs.DISTRIBUTIONS, nargs="+", help="default: zipf")
     add("--logits", type=Path, metavar="FILE", help="your own rows [..., V], from a .npy or .safetensors file")
     add("--model", metavar="NAME", help="the rows that this MDM or masked LM gives while it writes")
     add = parser.add_argument_group("measurement").add_argument
+    add("--confidence", action="store_true", help="in place of draws, time a confidence step and a LLaDA step")
     add("--device", type=_values.device, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     add("--threads", type=_values.integer(1, 1024), metavar="N", help="default: torch's")
     add("--seconds", type=seconds, default=1.0, metavar="S", help="to spend timing each sampler (default: 1)")
@@ -52,40 +54,59 @@ def run(args: argparse.Namespace) -> int:
             if path:
                 claims.enter_context(_files.exclusive(path, flag))
                 _check_writable(path)
-        return _measure(args)
+        device = torch.empty(0, device=args.device).device  # With its index.
+        if args.threads:
+            torch.set_num_threads(args.threads)
+        if device.type == "cuda":
+            claims.enter_context(torch.cuda.device(device))
+        measured = _measure_steps(args, device) if args.confidence else _measure_draws(args, device)
+    own = [result for one in measured for result in one["results"] if result["kind"] in ("ours", "variant")]
+    return int(any("problem" in result or "problem" in result.get("graph", {}) for result in own))
 
 
-def _measure(args: argparse.Namespace) -> int:
-    device = torch.empty(0, device=args.device).device  # With its index.
-    if args.threads:
-        torch.set_num_threads(args.threads)
-    contenders = [*peers.yardsticks(device), *peers.ours(backends.available(device), variants=True)]
+def _measure_steps(args: argparse.Namespace, device: torch.device) -> list[cell.Record]:
+    facts = machine.describe(device)
+    steps = []
+    for step in confidence.measure(device, cell.Budget(args.seconds), with_peers=args.peers != "none"):
+        steps.append(step)
+        if args.json:
+            report.save(
+                args.json, machine=facts, not_exact_because=confidence.inexact_forms(steps), cells=[], steps=steps
+            )
+        print(f"{report.step_title(step)}\n\n{report.step_table(step)}\n", flush=True)
+    print(report.printable(machine.summary(facts)))
+    return steps
+
+
+def _measure_draws(args: argparse.Namespace, device: torch.device) -> list[cell.Record]:
+    own = peers.ours(backends.available(device), variants=True, on_gpu=device.type == "cuda")
+    contenders = [*peers.yardsticks(device), *own]
     if args.peers != "none":
         contenders += peers.peers(device, "static" if args.peers == "all" else None)
     facts, arena, cells = machine.describe(device), inputs.Arena(device), []
     inexact = {one.name: one.inexact for one in contenders if one.inexact}
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        for bank in _banks(args, device):
-            for rows in args.rows:
-                rotation = inputs.Rotation(bank, rows, arena)
-                if sys.stderr.isatty():
-                    print(f"checking and timing {len(contenders)} contenders on {rows:,} rows...", file=sys.stderr)
-                cells.append(cell.measure(contenders, rotation, cell.Budget(args.seconds, args.longest_call)))
-                del rotation  # So that the arena can let go of its memory before it grows.
-                if args.json:
-                    report.save(args.json, machine=facts, not_exact_because=inexact, cells=cells)
-                print(f"{report.title(cells[-1])}\n\n{report.cell_table(cells[-1])}\n", flush=True)
+    for bank in _banks(args, device):
+        for rows in args.rows:
+            rotation = inputs.Rotation(bank, rows, arena)
+            if sys.stderr.isatty():
+                print(f"checking and timing {len(contenders)} contenders on {rows:,} rows...", file=sys.stderr)
+            cells.append(cell.measure(contenders, rotation, cell.Budget(args.seconds, args.longest_call)))
+            del rotation  # So that the arena can let go of its memory before it grows.
+            if args.json:
+                report.save(args.json, machine=facts, not_exact_because=inexact, cells=cells)
+            print(f"{report.title(cells[-1])}\n\n{report.cell_table(cells[-1])}\n", flush=True)
     print(report.printable(machine.summary(facts)))
     if args.plot:
         report.plot(cells, args.plot)
-    own = [result for one in cells for result in one["results"] if result["kind"] in ("ours", "variant")]
-    return int(any("problem" in result or "problem" in result.get("graph", {}) for result in own))
+    return cells
 
 
 def _check(args: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after minutes of timing."""
     if args.device.type not in ("cpu", "cuda"):
         raise ValueError(f"bench times the cpu and cuda devices, not {args.device}")
+    if args.confidence:
+        _check_no_draw_flags(args)
     if args.logits and args.model:
         raise ValueError("--logits and --model contradict each other: pass one of them")
     if (args.logits or args.model) and (args.vocab or args.distribution):
@@ -99,6 +120,13 @@ def _check(args: argparse.Namespace) -> None:
     paths = [os.path.realpath(path) for path in (args.logits, args.json, args.plot) if path]
     if len(set(paths)) < len(paths):
         raise ValueError("--logits, --json and --plot must name different files")
+
+
+def _check_no_draw_flags(args: argparse.Namespace) -> None:
+    defaults = {"rows": _DEFAULT_ROWS, "dtype": _DEFAULT_DTYPES}
+    for name in ("rows", "vocab", "dtype", "distribution", "logits", "model", "plot"):
+        if getattr(args, name) is not defaults.get(name):
+            raise ValueError(f"--confidence has its own logits and no plot, so it contradicts --{name}")
 
 
 def _check_writable(path: Path) -> None:

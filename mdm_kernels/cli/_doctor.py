@@ -12,7 +12,9 @@ from torch import Tensor
 
 import mdm_kernels as mk
 from mdm_kernels import backends
-from mdm_kernels.backends._interface import MAX_ROWS, Purpose, Stream
+from mdm_kernels._core.drawer import home
+from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels.backends import _registry
 from mdm_kernels.cli import _one_line, _values
 
 #: The kind of device that each fast backend is for.
@@ -53,6 +55,8 @@ def _cases() -> dict[str, Case]:
     spoiled[1, 7], spoiled[2, -1], spoiled[3] = math.nan, math.inf, -math.inf
     mask = _VOCABULARY - 1
     x = torch.tensor([[mask, 5, mask, mask], [1, 2, mask, 3]])
+    step = (x, logits.view(2, 4, -1))
+    own_options = {"top_k": torch.tensor([0, 40]).repeat(4), "allowed": torch.arange(_VOCABULARY) % 3 > 0}
     return {
         "inverse CDF": (mk.sample, (logits,), {"temperature": 0.8, "exclude": [0, 9000]}),
         "u near an edge": (mk.sample, (logits,), {"uniforms": near_edges}),
@@ -62,7 +66,14 @@ def _cases() -> dict[str, Case]:
         "scores": (mk.sample_scored, (logits,), {"temperature": 0, "scores": "raw"}),
         "short rows of weights": (mk.sample_probs, (torch.rand(40, 33, generator=generator),), {}),
         "invalid rows": (mk.sample, (spoiled,), {"check": False}),
-        "first hitting": (mk.first_hitting_step, (x, logits.view(2, 4, -1)), {"mask_id": mask, "count": 2}),
+        "a mask and a filter for each row": (mk.sample, (logits,), own_options),
+        "first hitting": (mk.first_hitting_step, step, {"mask_id": mask, "count": 2}),
+        "an ancestral step": (
+            mk.ancestral_step,
+            step,
+            {"mask_id": mask, "t": 0.5, "s": 0.2, "remask": "cap", "eta": 0.4},
+        ),
+        "a confidence step": (mk.confidence_step, step, {"mask_id": mask, "count": 2, "temperature": 0}),
     }
 
 
@@ -78,8 +89,9 @@ def _run(case: Case, backend: str, device: torch.device) -> list[Tensor]:
 def _faults(backend: str, device: torch.device, cases: dict[str, Case]) -> list[str]:
     faults, name = [], "the random stream"
     try:
-        zero = torch.zeros(1, dtype=torch.int64, device=device)
-        words = backends._select(backend, device).random_words(Stream(0, None, MAX_ROWS, 0), Purpose(0), zero)
+        kernels = _registry.select(backend, device)
+        zero = torch.zeros(1, dtype=torch.int64, device=home(kernels, device))
+        words = kernels.random_words(RngKeys(0), Purpose(0), zero)
         if words.tolist() != _KNOWN_WORDS:
             faults.append(f"{name}: not Philox's published values")
         for name, case in cases.items():
@@ -112,7 +124,7 @@ def _describe(device: torch.device) -> str:
         major, minor = torch.cuda.get_device_capability(device)
         return f"{device} ({torch.cuda.get_device_name(device)}, sm_{major}{minor})"
     if device.type == "cpu":
-        vectors = getattr(backends._load("cpu"), "instruction_set", None)
+        vectors = getattr(_registry.load("cpu"), "instruction_set", None)
         return f"cpu ({', '.join(filter(None, [platform.machine(), vectors]))})"
     return str(device)
 
@@ -121,7 +133,7 @@ def _check_device(device: torch.device, cases: dict[str, Case]) -> bool:
     print(f'\n{_describe(device)}: backend="auto" is {backends.available(device)[0]}', flush=True)
     healthy = True
     for backend in (*_HOMES, "reference"):
-        problem = backends._problem(backend, device)
+        problem = _registry.problem(backend, device)
         if problem is None:
             print(f"  {backend:<10} ", end="", flush=True)  # Triton may now compile for half a minute.
             faults = _faults(backend, device, cases)
@@ -142,5 +154,5 @@ def run(args: argparse.Namespace) -> int:
     if not gpus and not args.device:
         print("\ncuda: no GPU")
         for backend in ("cuda", "triton"):
-            print(f"  {backend:<10} absent: {_one_line(backends._problem(backend, torch.device('cuda')))}")
+            print(f"  {backend:<10} absent: {_one_line(_registry.problem(backend, torch.device('cuda')))}")
     return 0 if all(results) else 1

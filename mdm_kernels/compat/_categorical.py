@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from mdm_kernels import _checks
-from mdm_kernels._draws import sample_rows
-from mdm_kernels.backends._interface import Law
+from mdm_kernels._core import checks
+from mdm_kernels._core.law import Law
+from mdm_kernels._ops.sample import sample_rows
 
 _CLAMPED_WEIGHTS = Law(weights=True, negatives_are_zero=True)
 
@@ -18,5 +18,5 @@ def sample_categorical(categorical_probs: Tensor, method: str = "hard") -> Tenso
     >>> sample_categorical(torch.tensor([[-0.001, 0.0, 0.3]]))
     tensor([2])
     """
-    _checks.one_of("method", method, "hard")
+    checks.one_of("method", method, "hard")
     return sample_rows(categorical_probs, _CLAMPED_WEIGHTS, None, None, {})

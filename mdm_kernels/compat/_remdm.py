@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks
 from mdm_kernels.samplers import Run, Sampler
 
 
@@ -24,7 +24,7 @@ Rule = Callable[[Any, float, float], Transition]
 
 
 def _fraction(sampling: Any, name: str) -> float:
-    return _checks.number(f"config.sampling.{name}", getattr(sampling, name, None), 0, 1)
+    return checks.number(f"config.sampling.{name}", getattr(sampling, name, None), 0, 1)
 
 
 def _most_remasking(t: float, s: float) -> float:

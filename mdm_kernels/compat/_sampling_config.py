@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks
 from mdm_kernels.compat import _arguments, _remdm
 from mdm_kernels.samplers import Ancestral, Sampler
 from mdm_kernels.schedules import Schedule
@@ -51,8 +51,8 @@ class SamplingConfig:
         return {"top_p": max(p, _TINY_NUCLEUS), "top_p_boundary": "drop"}
 
     def sampler(self, num_steps: int | None, eps: float, schedule: Schedule) -> Sampler:
-        steps = self._steps() if num_steps is None else _checks.integer("num_steps", num_steps, 1, _MAX_STEPS)
-        eps = _checks.number("eps", _arguments.real("eps", eps), 0, 1)
+        steps = self._steps() if num_steps is None else checks.integer("num_steps", num_steps, 1, _MAX_STEPS)
+        eps = checks.number("eps", _arguments.real("eps", eps), 0, 1)
         if eps == 1:
             raise ValueError("eps must be below 1, the time at which sampling starts")
         if self._dfm:
@@ -67,20 +67,20 @@ class SamplingConfig:
         return Ancestral(times=[*grid.tolist(), 0.0] if eps else grid)
 
     def _steps(self) -> int:
-        return _checks.integer("config.sampling.steps", getattr(self._sampling, "steps", None), 1, _MAX_STEPS)
+        return checks.integer("config.sampling.steps", getattr(self._sampling, "steps", None), 1, _MAX_STEPS)
 
     def _remasking_rule(self) -> str | None:
         """Upstream's three predictors have one law, but only the cached one looks at `sampler`."""
-        _checks.one_of("without sampler=, config.sampling.predictor", self._predictor, "ddpm_cache", "ddpm", "analytic")
+        checks.one_of("without sampler=, config.sampling.predictor", self._predictor, "ddpm_cache", "ddpm", "analytic")
         if self._predictor != "ddpm_cache":
             return None
         name: str = getattr(self._sampling, "sampler", "mdlm")
-        _checks.one_of("without sampler=, config.sampling.sampler", name, "mdlm", *_remdm.RULES)
+        checks.one_of("without sampler=, config.sampling.sampler", name, "mdlm", *_remdm.RULES)
         never_remasks = name in ("remdm-cap", "remdm-rescale") and getattr(self._sampling, "eta", None) == 0
         return None if name == "mdlm" or never_remasks else name
 
     def _need_loglinear(self, setting: str) -> None:
-        _checks.one_of(f"with config.sampling.{setting}, config.noise.type", self._noise_type, "loglinear")
+        checks.one_of(f"with config.sampling.{setting}, config.noise.type", self._noise_type, "loglinear")
 
     def _warn_of_leftover(self, share: float) -> None:
         if share > _NOTABLE_LEFTOVER and hasattr(self._sampling, "noise_removal"):

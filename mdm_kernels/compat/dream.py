@@ -5,24 +5,13 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from mdm_kernels import _checks
-from mdm_kernels._draws import Draw, sample, sample_scored
-from mdm_kernels._options import DrawOptions
-from mdm_kernels._token_values import values_at
+from mdm_kernels._core import checks, devices
+from mdm_kernels._core.kernels import Scores
+from mdm_kernels._core.options import DrawOptions
+from mdm_kernels._ops.sample import score_rows
 from mdm_kernels.compat import _arguments
 
 __all__ = ["sample_tokens"]
-
-
-def _greedy(logits: Tensor, options: DrawOptions) -> Draw:
-    """The likeliest token, scored by the filtered distribution at temperature 1."""
-    options = {**options, "seed": 0}
-    greedy: DrawOptions = {**options, "temperature": 0.0, "top_p": None, "top_k": None}
-    if options["top_p"] is None and options["top_k"] is None:
-        return sample_scored(logits, scores="raw", **greedy)
-    top, other = sample(logits, **greedy), sample_scored(logits, **options)
-    gap = (values_at(logits, top) - values_at(logits, other.token)).to(other.logprob)
-    return Draw(top, (other.logprob + gap).clamp(max=0), other.entropy, other.margin)
 
 
 def sample_tokens(
@@ -58,17 +47,12 @@ def sample_tokens(
         "top_p": top_p if 0 < top_p < 1 else None,
         "top_k": None if top_k == math.inf else top_k,
         "filter_order": "top_p_first",
-        "exclude": _checks.token_ids("exclude", exclude),
-        "check": True,  # Dream's loop would write the -1 of an invalid row into the text.
+        "exclude": checks.token_ids("exclude", exclude),
+        "temperature": temperature if top_p > 0 else 0.0,
+        "seed": None if temperature else 0,  # Like upstream, only a positive temperature moves torch's generator.
+        # Dream's loop would write the -1 of an invalid row into the text.
+        "check": not devices.is_capturing(checks.tensor("logits", logits).device),
     }
-    if top_p <= 0:
-        # One token is certain. Like upstream, only a positive temperature moves torch's generator.
-        options.update({"temperature": 0.0, "seed": None if temperature else 0})
-        draw = sample_scored(logits, **options)
-    elif temperature:
-        options["temperature"] = temperature
-        draw = sample_scored(logits, **options)
-    else:
-        draw = _greedy(logits, options)
+    draw = score_rows(logits, None, Scores.FILTERED if top_p > 0 else Scores.PROCESSED, options)
     confidence = -draw.entropy if neg_entropy else draw.margin if margin_confidence else draw.logprob.exp()
     return confidence.to(logits.dtype), draw.token

@@ -5,34 +5,67 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks, devices, options, rules
+from mdm_kernels._core.drawer import Drawer
+from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Outcome, Rows, Rule, Window
+from mdm_kernels._core.keywords import PerRow, per_row
+from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._ops.registration import operator
 from mdm_kernels.compat import _arguments
-from mdm_kernels.compat._transfer import rule_for, transfer
+from mdm_kernels.compat._llada_rule import llada_rule, uses_randomness
 
 __all__ = ["get_transfer_index"]
 
 
+def _fake_transfer(logits: Tensor, x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)
+
+
+@operator(_fake_transfer)
+def _transfer(
+    backend: Backend,
+    settings: Settings,
+    logits: Tensor,
+    x: Tensor,
+    mask_index: Tensor,
+    mask_id: int,
+    rule: Rule,
+    counts: int | PerRow,
+) -> tuple[Tensor, Tensor]:
+    drawer = Drawer(backend, settings, logits, mask_id)
+    if not x.numel():
+        return _fake_transfer(logits, x)
+    window = Window(x.shape[1], counts, mask_index.contiguous())
+    rule = rules.fitted_rule(rule, drawer.law, logits.shape[2])
+    selected = drawer.select(Rows(logits, x.numel()), settings.keys, TOKENS_ONLY, rule, window)
+    proposed = torch.where(mask_index, selected.tokens.view(x.shape), x).contiguous()
+    return proposed, selected.outcomes.view(x.shape) == Outcome.REVEALED
+
+
 def _mask_id_in(x: Tensor, mask_index: Tensor, vocabulary: int) -> int:
     """Upstream does not pass the mask's id, but x holds it wherever `mask_index` is set. V stands for "none"."""
-    found = x[mask_index].unique().tolist()
-    return found[0] if len(found) == 1 and 0 <= found[0] < vocabulary else vocabulary
+    if devices.is_capturing(x.device):
+        raise ValueError("a CUDA graph cannot read the mask's id from x: pass mask_id")
+    found = set(x[mask_index].tolist())
+    return found.pop() if len(found) == 1 and 0 <= min(found) < vocabulary else vocabulary
 
 
-def _quotas(num_transfer_tokens: object, x: Tensor) -> Tensor:
-    """int64 [B] in [0, L]. As in dllm, fractions are cut off and a negative number is 0."""
+def _quotas(num_transfer_tokens: object, x: Tensor) -> int | PerRow:
+    """As in dllm, fractions are cut off and a negative number is 0."""
     name = "num_transfer_tokens"
     if num_transfer_tokens is None:
         raise ValueError(f"{name} is needed when there is no threshold and no factor")
+    if type(num_transfer_tokens) is int:
+        return min(max(num_transfer_tokens, 0), x.shape[1])
     try:
         quotas = torch.as_tensor(num_transfer_tokens, device=x.device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must hold a number for each sequence, got {num_transfer_tokens!r}") from error
     if quotas.is_floating_point():
-        if _checks.can_look_at(quotas) and quotas.isnan().any():
+        if devices.can_look_at(quotas) and quotas.isnan().any():
             raise ValueError(f"{name} holds NaN")
         quotas = quotas.float().clamp(0, x.shape[1]).long()
-    quotas = _checks.over_leading(name, _checks.integers(name, quotas), x.shape[:1])
-    return quotas.clamp(0, x.shape[1]).expand(x.shape[0]).contiguous()
+    return per_row(name, checks.integers(name, checks.option_tensor(name, quotas, x.device)), x.shape[:1])
 
 
 def _limits(threshold: float | None, factor: float | None, length: int) -> tuple[float | None, float | None]:
@@ -79,7 +112,7 @@ def get_transfer_index(
         threshold: keep every token whose confidence is at least this, and always the best.
         factor: keep the best, and the k-th while its confidence is at least 1 - factor / (k + 1). It wins over
             `threshold`.
-        mask_id: the id that is never drawn. By default it is read from x, which breaks a compiled graph.
+        mask_id: the id that is never drawn. By default it is read from x, which waits for a GPU and breaks a graph.
         round_to: round each confidence to this dtype first.
         exclude: ids whose logits count as -inf, such as the padded columns, `range(len(tokenizer), V)`.
 
@@ -90,22 +123,29 @@ def get_transfer_index(
     >>> get_transfer_index(logits, 0.0, "low_confidence", x == 2, x, None, threshold=0.9)
     (tensor([[1, 0]]), tensor([[False,  True]]))
     """
-    x = _checks.sequences(x)
-    vocabulary = _checks.rows("logits", logits, x.device).shape[-1]
-    _checks.shaped("logits", logits, (*x.shape, vocabulary))
-    _checks.flags("mask_index", mask_index, x.shape, x.device)
+    x = checks.sequences(x)
+    vocabulary = checks.rows("logits", logits, x.device).shape[-1]
+    checks.shaped("logits", logits, (*x.shape, vocabulary))
+    checks.flags("mask_index", mask_index, x.shape, x.device)
     temperature = _arguments.gumbel_temperature(temperature)
-    banned = _checks.token_ids("exclude", exclude)
-    mask_id = _mask_id_in(x, mask_index, vocabulary) if mask_id is None else _checks.integer("mask_id", mask_id, 0)
+    banned = checks.token_ids("exclude", exclude)
+    mask_id = _mask_id_in(x, mask_index, vocabulary) if mask_id is None else checks.integer("mask_id", mask_id, 0)
 
+    counts: int | PerRow = 1
     if threshold is None and factor is None:
         counts = _quotas(num_transfer_tokens, x)
     else:
-        counts = x.new_ones(x.shape[:1])
         threshold, factor = _limits(threshold, factor, x.shape[1])
     if remasking == "random" and (threshold is not None or factor is not None):
-        counts = counts.maximum(_passing_by_chance(mask_index, threshold, factor))
+        counts = PerRow(_passing_by_chance(mask_index, threshold, factor).clamp(min=1), 1)
         threshold = factor = None
-    rule = rule_for(remasking, round_to, threshold, factor)
-    drawn, kept = transfer(logits, mask_index, counts, rule, mask_id, temperature, banned)
-    return torch.where(mask_index, drawn, x), kept
+    rule = llada_rule(remasking, mask_id, banned, round_to, threshold=threshold, factor=factor)
+
+    draw: DrawOptions = {
+        "temperature": temperature,
+        "exclude": banned,
+        "seed": None if uses_randomness(rule, temperature) else 0,
+        # Upstream's loops run until no mask is left, and an invalid row would stay masked for ever.
+        "check": not devices.is_capturing(x.device),
+    }
+    return _transfer(options.resolve(draw, x.shape, x.device), logits, x, mask_index, mask_id, rule, counts)

@@ -1,23 +1,79 @@
 """LLaDA's `generate`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks, devices, options
+from mdm_kernels._core.drawer import home
+from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._decode import loops
+from mdm_kernels._decode.blocks import Blocks
+from mdm_kernels._decode.caller import ModelCaller
+from mdm_kernels._decode.decoder import Decoder
+from mdm_kernels._decode.state import State
+from mdm_kernels.backends import _registry
 from mdm_kernels.compat import _arguments
-from mdm_kernels.compat._transfer import rule_for, transfer
+from mdm_kernels.compat._llada_rule import llada_rule, uses_randomness
 
 __all__ = ["generate"]
 
 _EOS, _EOT = 126081, 126348
 
 
-def _shares(total: int, parts: int) -> list[int]:
-    """As equal as can be, the larger first, and none empty."""
-    return [total // parts + (part < total % parts) for part in range(min(parts, total))]
+class _Model:
+    """LLaDA's model as a denoiser. Every sequence is in every call, so one attention mask serves them all."""
+
+    def __init__(self, model: Any, attention_mask: Tensor | None, needed_ids: Sequence[int]) -> None:
+        self._model = model
+        self._attention_mask = attention_mask
+        self._least_vocabulary = max(needed_ids, default=0) + 1
+
+    def __call__(self, x: Tensor, t: Tensor) -> Tensor:
+        logits = checks.rows("the model's logits", self._model(x, attention_mask=self._attention_mask).logits)
+        checks.shaped("the model's logits", logits, (*x.shape, logits.shape[-1]))
+        if logits.shape[-1] < self._least_vocabulary:
+            raise ValueError(f"the EOS flags need LLaDA's ids {_EOS} and {_EOT}, but V is {logits.shape[-1]}")
+        return logits.to(x.device)
+
+
+class _Guided:
+    """Upstream's guidance, in its dtype and with its operations in its order, so that they round alike."""
+
+    def __init__(self, model: _Model, given: int, mask_id: int, scale: float) -> None:
+        self._model = model
+        self._given = given
+        self._mask_id = mask_id
+        self._scale = scale
+
+    def __call__(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.logits_at(x, t, torch.arange(x.shape[1], device=x.device).expand(x.shape))
+
+    def logits_at(self, x: Tensor, t: Tensor, positions: Tensor) -> Tensor:
+        both = x.repeat(2, 1)
+        both[len(x) :, : self._given] = self._mask_id
+        sequences = torch.arange(len(x), device=x.device)[:, None]
+        conditional, unconditional = (half[sequences, positions] for half in self._model(both, t).chunk(2))
+        guided = (conditional - unconditional).mul_(self._scale + 1).add_(unconditional)
+        return guided.masked_fill_(conditional.isneginf(), -torch.inf)  # A ban holds; the sum would be NaN.
+
+
+def _keys_of_calls(state: State, blocks: Blocks, is_random: bool) -> Callable[[int], RngKeys]:
+    """Each call takes a seed from torch's generator. A block gets the bits of a [B, its size] tensor of its own."""
+    batch, width = state.places.shape
+    ids = np.zeros(state.tokens.numel(), dtype=np.int64)
+    ids[state.places] = np.arange(batch)[:, None] * blocks.sizes.numpy() + np.arange(width) % blocks.length
+    on_device = devices.upload(ids, state.home)
+    device = state.device
+
+    def keys(_call: int) -> RngKeys:
+        seed = options.fresh_seed(device) if is_random else 0
+        return RngKeys(seed if device == state.home else options.on_host(seed), 0, on_device)
+
+    return keys
 
 
 @torch.no_grad()
@@ -52,45 +108,38 @@ def generate(
         round_to: round each confidence to this dtype. Upstream rounds to the logits', which is usually bfloat16.
         exclude: ids whose logits count as -inf, such as the padded columns, `range(len(tokenizer), V)`.
     """
-    prompt = _checks.integers("prompt", prompt).to(getattr(model, "device", None))
+    prompt = checks.integers("prompt", prompt).to(getattr(model, "device", None))
     if prompt.dim() != 2:
         raise ValueError(f"prompt must be [B, P], got shape {list(prompt.shape)}")
-    steps, gen_length = _checks.integer("steps", steps, 1), _checks.integer("gen_length", gen_length, 0)
-    block_length, mask_id = _checks.integer("block_length", block_length, 1), _checks.integer("mask_id", mask_id, 0)
+    steps = checks.integer("steps", steps, 1)
+    gen_length = checks.integer("gen_length", gen_length, 0)
+    block_length = checks.integer("block_length", block_length, 1)
+    mask_id = checks.integer("mask_id", mask_id, 0)
     temperature = _arguments.gumbel_temperature(temperature)
     cfg_scale = _arguments.finite_or_off("cfg_scale", cfg_scale)
     eos_banned = (_EOS,) if logits_eos_inf else ()
     last = (_EOS, _EOT) if confidence_eos_eot_inf else ()
-    banned = (*eos_banned, *_checks.token_ids("exclude", exclude))
-    rule = rule_for(remasking, round_to, last=last)
+    banned = (*eos_banned, *checks.token_ids("exclude", exclude))
+    rule = llada_rule(remasking, mask_id, banned, round_to, last=last)
     if (prompt == mask_id).any():
         raise ValueError(f"prompt holds the mask, {mask_id}: use mdm_kernels.generate to fill in gaps")
-    batch, given = prompt.shape
+    checks.sequences(prompt.new_zeros(()).expand(len(prompt), prompt.shape[1] + gen_length))  # Before it is made.
     x = torch.nn.functional.pad(prompt, (0, gen_length), value=mask_id)
     if attention_mask is not None:
-        _checks.shaped("attention_mask", _checks.tensor("attention_mask", attention_mask), prompt.shape)
+        checks.shaped("attention_mask", checks.tensor("attention_mask", attention_mask), prompt.shape)
         attention_mask = torch.nn.functional.pad(attention_mask.to(x.device), (0, gen_length), value=1)
         attention_mask = attention_mask.repeat(2 if cfg_scale else 1, 1)
+    plain = _Model(model, attention_mask, (*eos_banned, *last))
+    denoiser = _Guided(plain, prompt.shape[1], mask_id, cfg_scale) if cfg_scale else plain
 
-    def logits_in(block: slice) -> Tensor:
-        tokens = x.repeat(2 if cfg_scale else 1, 1)
-        tokens[batch:, :given] = mask_id
-        logits = _checks.rows("the model's logits", model(tokens, attention_mask=attention_mask).logits)
-        _checks.shaped("the model's logits", logits, (*tokens.shape, logits.shape[-1]))
-        if any(token >= logits.shape[-1] for token in (*eos_banned, *last)):
-            raise ValueError(f"the EOS flags need LLaDA's ids {_EOS} and {_EOT}, but V is {logits.shape[-1]}")
-        logits = logits[:, block].to(x.device)
-        if not cfg_scale:
-            return logits
-        # Upstream's operations in upstream's order, so that they round alike.
-        guided = (logits[:batch] - logits[batch:]).mul_(cfg_scale + 1).add_(logits[batch:])
-        return guided.masked_fill_(logits[:batch].isneginf(), -torch.inf)  # A ban holds; the sum would be NaN.
-
-    starts = range(given, given + gen_length, block_length)
-    for start, budget in zip(starts, _shares(max(steps, len(starts)), len(starts)), strict=True):
-        block = slice(start, start + block_length)
-        for count in _shares(x[:, block].shape[1], budget):
-            masked, counts = x[:, block] == mask_id, x.new_full((batch,), count)
-            drawn, kept = transfer(logits_in(block), masked, counts, rule, mask_id, temperature, banned)
-            x[:, block] = torch.where(kept, drawn, x[:, block])
-    return x
+    settings = options.resolve({"temperature": temperature, "exclude": banned, "seed": 0}, x.shape, x.device)
+    backend = _registry.select(settings.backend, x.device)
+    state = State(x, mask_id, home(backend, x.device))
+    if state.total:
+        blocks = Blocks(torch.from_numpy(state.places >= 0), block_length)
+        keys = _keys_of_calls(state, blocks, uses_randomness(rule, temperature))
+        caller = ModelCaller(denoiser, x, state.home, mask_id=mask_id)
+        decoder = Decoder(state, caller, backend, settings, keys, any_mask_id=True)
+        loops.reveal_best(decoder, blocks, rule, blocks.share(steps), np.zeros(state.places.shape))
+        state.refuse_invalid_rows()
+    return state.tokens.to(x.device)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks, _generate, schedules
+from mdm_kernels import _generate, schedules
+from mdm_kernels._core import checks
 from mdm_kernels.compat import _output_layer
 from mdm_kernels.compat._remdm import Remasking
 from mdm_kernels.compat._sampling_config import SamplingConfig
@@ -42,7 +43,7 @@ def _check_bd3lm(diffusion: Any) -> None:
 
 def _schedule_of(diffusion: Any) -> schedules.Schedule:
     noise = diffusion.config.noise
-    _checks.one_of("config.noise.type", noise.type, *_SCALED, *_BY_SIGMA)
+    checks.one_of("config.noise.type", noise.type, *_SCALED, *_BY_SIGMA)
     if noise.type in _SCALED:
         return _SCALED[noise.type](float(diffusion.noise.eps))
     return _BY_SIGMA[noise.type](float(noise.sigma_min), float(noise.sigma_max))
@@ -102,7 +103,7 @@ def _sample_with_remasking(
     for name in ("block_length", "gumbel_cap"):
         if options.get(name) is not None:
             raise ValueError(f"{name} contradicts the remasking that config.sampling asks for: pass your own sampler=")
-    options = {**options, "scores": "processed", "exclude": _checks.token_ids("exclude", options.get("exclude"))}
+    options = {**options, "scores": "processed", "exclude": checks.token_ids("exclude", options.get("exclude"))}
     tokens = denoiser.generate(x, sampler=sampler, **options).tokens
     if not x.numel():
         return tokens

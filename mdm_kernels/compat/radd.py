@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mdm_kernels import Ancestral, _checks, generate
+from mdm_kernels import Ancestral, generate
 from mdm_kernels import sample as sample_logits
+from mdm_kernels._core import checks, devices
 from mdm_kernels.compat import _arguments, _output_layer
 
 __all__ = ["sample", "sample_with_strategy"]
@@ -18,14 +19,14 @@ _MAX_STEPS = 2**24
 
 def _filters(strategy: str, para: float | None) -> dict[str, Any]:
     """The options of a draw. Where upstream keeps one token, it is the likeliest and not each of its ties."""
-    _checks.one_of("strategy", strategy, "direct", "top_p", "top_k")
+    checks.one_of("strategy", strategy, "direct", "top_p", "top_k")
     if strategy == "direct":
         return {}
     name = f"the parameter of strategy {strategy!r}"
     value = _arguments.real(name, para)
     if strategy == "top_p":
         return {"top_p": min(value, 1.0)} if value > 0 else {"temperature": 0.0}
-    k = int(_checks.number(name, value, 1))
+    k = int(checks.number(name, value, 1))
     return {"top_k": k} if k > 1 else {"temperature": 0.0}
 
 
@@ -68,7 +69,8 @@ class _Denoiser:
 
 def _mask_rates(sampler: Any, steps: int) -> Tensor:
     """The share of masks that is left before each step of upstream's, and then 0. Empty steps are left out."""
-    times = torch.linspace(1, sampler.eps, steps + 1, dtype=torch.float64, device=sampler.device)[: steps - 1]
+    device = devices.with_float64(torch.device(sampler.device))
+    times = torch.linspace(1, sampler.eps, steps + 1, dtype=torch.float64, device=device)[: steps - 1]
     reveal = torch.as_tensor(sampler.get_update_rate(times, steps)).cpu().double().expand(steps - 1)
     if reveal.isnan().any():
         raise ValueError("get_update_rate gave NaN: check the sampler's noise and eps")
@@ -88,10 +90,10 @@ def sample(sampler: Any, steps: int, proj_fun: Callable[[Tensor], Tensor] = lamb
     missing = [name for name in _ATTRIBUTES if not hasattr(sampler, name)]
     if missing:
         raise TypeError(f"expected RADD's DiffusionSampler, but {type(sampler).__name__} has no {missing[0]!r}")
-    _checks.one_of("method", getattr(sampler, "method", "tweedie"), "tweedie", "euler")
+    checks.one_of("method", getattr(sampler, "method", "tweedie"), "tweedie", "euler")
     options = {**_filters(sampler.strategy, getattr(sampler, "strategy_para", None)), **options}
     # The network ignores time, so the mask rates can stand in for it.
-    ancestral = Ancestral(times=_mask_rates(sampler, _checks.integer("steps", steps, 1, _MAX_STEPS)))
+    ancestral = Ancestral(times=_mask_rates(sampler, checks.integer("steps", steps, 1, _MAX_STEPS)))
     denoiser = _Denoiser(sampler.model)
     mask_id = sampler.token_dim - 1
     sampler.model.eval()

@@ -1,55 +1,95 @@
 """`generate` with the sequences shared among ranks."""
 
+import dataclasses
+import inspect
+import numbers
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mdm_kernels import _checks, _generate
+from mdm_kernels import _generate
+from mdm_kernels._core import checks
+from mdm_kernels._core.devices import CPU
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import NUMBERS
+from mdm_kernels._core.limits import MAX_ROWS
+from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._decode.keys import sequence_seeds
 from mdm_kernels._generate import Denoiser, Generation, Sequences
-from mdm_kernels._options import DrawOptions
+from mdm_kernels._ops import step_inputs
 from mdm_kernels.distributed._ranks import Ranks, describe, digest, require_equal
-from mdm_kernels.samplers._run import sequence_seeds
 
-_PLAIN_OPTIONS = ("mask_id", "block_length", "guidance", "shift_logits", "scores")
+#: Every keyword of `generate` that can change a result, with its default.
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(_generate.generate).parameters.items()
+    if parameter.kind == parameter.KEYWORD_ONLY and name not in ("callback", "progress")
+}
 
 
-def _description(value: object) -> str:
-    """Our samplers and schedules print their fields. A class of the user's may print an address, which varies."""
-    return repr(value) if type(value).__module__.startswith("mdm_kernels.") else type(value).__name__
+def _description(value: object) -> object:
+    """A frozen dataclass, such as a sampler of ours, is its fields. Other objects may hold a rank's own state."""
+    if isinstance(value, Tensor):
+        return value.item() if value.dim() == 0 else digest(value)
+    if isinstance(value, list | tuple):
+        return [_description(item) for item in value]
+    if isinstance(value, numbers.Number | str | range | torch.dtype | None):
+        return value
+    if dataclasses.is_dataclass(value) and getattr(value, "__dataclass_params__").frozen:  # noqa: B009
+        fields = {field.name: _description(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return type(value).__name__, fields
+    return type(value).__name__
+
+
+def _schedule_description(schedule: object) -> str:
+    """By what it does, since its parameters may be anywhere. The digits leave room for another processor's rounding."""
+    times = torch.linspace(0, 1, 5, dtype=torch.float64, device=CPU)
+    rates = ", ".join(f"{rate:.10g}" for rate in step_inputs.schedule(schedule).mask_rate(times).tolist())
+    return f"{type(schedule).__name__} with mask rates {rates} from t = 0 to 1"
 
 
 class _Job:
     """The arguments of one call, and the decoding of a part of its sequences."""
 
     x: Tensor
+    _settings: Settings
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
 
     def check(self, x: Sequences, batch_size: int | None) -> tuple[dict[str, object], Tensor]:
         """What the ranks must agree on, and the seed that a single call would give each sequence."""
-        options = self.options
-        self.x = _generate.as_batch(x, _checks.integer("pad_id", options.get("pad_id", -1), -(2**53), 2**53))
+        options = _DEFAULTS | self.options
+        self.x = _generate.as_batch(x, checks.integer("pad_id", options["pad_id"], -(2**53), 2**53))
         draw = cast(DrawOptions, {name: options[name] for name in options if name in DrawOptions.__annotations__})
-        settings = _generate.batch_settings(draw, self.x)
-        options["exclude"] = settings.law.exclude  # It may have been an iterator, which is now spent.
-        if settings.law.temperatures is not None:
-            options["temperature"] = settings.law.temperatures
+        self._settings = _generate.batch_settings(draw, self.x)
         description = {
             "x": digest(self.x),
-            "batch_size": None if batch_size is None else _checks.integer("batch_size", batch_size, 1),
-            **{name: str(options.get(name)) for name in _PLAIN_OPTIONS},
-            **{name: _description(options.get(name)) for name in ("sampler", "schedule")},
-            **describe(settings, draw),
+            "batch_size": None if batch_size is None else checks.integer("batch_size", batch_size, 1),
+            **{name: _description(options[name]) for name in _DEFAULTS},
+            "schedule": _schedule_description(options["schedule"]),
+            **describe(self._settings, draw),
         }
-        return description, sequence_seeds(settings, len(self.x))
+        return description, sequence_seeds(self._settings, len(self.x))
+
+    def _options_of(self, batch: slice) -> dict[str, Any]:
+        """Those that differ among sequences, and `exclude`, which may have been an iterator that is now spent."""
+        law, bias = self._settings.law, self._settings.bias
+        options: dict[str, Any] = {
+            "exclude": law.exclude,
+            "allowed": None if law.allowed is None else law.allowed[batch],
+            "bias": None if bias is None else bias[batch],
+        }
+        for field, keyword in NUMBERS.items():
+            value = getattr(law, field)
+            if isinstance(value, PerRow) and value.rows_per_value < MAX_ROWS:
+                options[keyword.name] = self.options[keyword.name][batch]
+        return options
 
     def run(self, denoiser: Denoiser, batch: slice, seeds: Tensor) -> Generation:
-        options: dict[str, Any] = {**self.options, "seed": seeds[batch].to(self.x.device), "generator": None}
-        if isinstance(temperature := options.get("temperature"), Tensor) and temperature.dim():
-            options["temperature"] = temperature[batch]
+        options = {**self.options, **self._options_of(batch), "seed": seeds[batch].to(self.x.device), "generator": None}
         try:
             result = _generate.generate(denoiser, self.x[batch], **options)
         except ValueError as error:

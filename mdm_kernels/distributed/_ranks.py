@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mdm_kernels._options import DrawOptions, Settings
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import KEYWORDS, without_repeats
+from mdm_kernels._core.options import DrawOptions, Settings
 
 Result = TypeVar("Result")
 
@@ -19,28 +21,23 @@ class _Failure(NamedTuple):
     message: str
 
 
-def digest(value: Tensor | None) -> str | None:
-    """A short stand-in for a tensor, to compare across ranks."""
-    if value is None:
-        return None
-    values = value.detach().cpu()
+def digest(value: object) -> object:
+    """A short stand-in for an option, to compare across ranks."""
+    if isinstance(value, PerRow):
+        return f"{digest(value.values)}, each for {value.rows_per_value:,} rows"
+    if not isinstance(value, Tensor):
+        return value
+    values = without_repeats(value.detach()).cpu()
     values = values.double() if values.is_floating_point() else values
-    return f"{list(value.shape)} with hash {hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]}"
+    return f"{list(values.shape)} with hash {hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]}"
 
 
-def describe(settings: Settings, options: DrawOptions) -> dict[str, object]:
+def describe(settings: Settings, draw: DrawOptions) -> dict[str, object]:
     """What must be equal on every rank for a draw. A seed that was not given is not: rank 0's is used."""
-    law = settings.law
-    seed = settings.seed if settings.seeds is None else digest(settings.seeds)
-    return {
-        "seed": None if options.get("seed") is None else seed,
-        "offset": settings.offset,
-        "temperature": law.temperature if law.temperatures is None else digest(law.temperatures),
-        "exclude": sorted(set(law.exclude)),
-        "method": "gumbel" if law.gumbel else "inverse_cdf",
-        "gumbel_cap": options.get("gumbel_cap"),
-        "the filters": (law.top_k, law.top_p, law.min_p, law.top_p_first, law.drop_crossing),
-    }
+    law = {keyword.name: keyword.describe(getattr(settings.law, field)) for field, keyword in KEYWORDS.items()}
+    seed = None if draw.get("seed") is None else settings.keys.seed
+    others = {"bias": settings.bias, "seed": seed, "offset": settings.keys.offset, "check": settings.check}
+    return {name: digest(value) for name, value in (law | others).items()}
 
 
 def require_equal(descriptions: Sequence[Mapping[str, object]]) -> None:

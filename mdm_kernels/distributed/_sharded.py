@@ -8,13 +8,16 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from mdm_kernels import _checks, _options
-from mdm_kernels._options import DrawOptions, Settings
-from mdm_kernels._rowset import RowSet, fitted, row_name, whole
-from mdm_kernels._token_values import values_at
-from mdm_kernels.backends._interface import MAX_VOCABULARY, Purpose, Scores
-from mdm_kernels.backends._random import TOKENS_PER_LEAD
-from mdm_kernels.backends._reference import home
+from mdm_kernels._core import checks, invalid, options, sources
+from mdm_kernels._core.drawer import Drawer, home
+from mdm_kernels._core.kernels import TOKENS_ONLY, Drawn, Request, Scores
+from mdm_kernels._core.keywords import PerRow, take
+from mdm_kernels._core.law import fitted, without_repeats
+from mdm_kernels._core.limits import MAX_VOCABULARY
+from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.rng import TOKENS_PER_LEAD, Purpose
+from mdm_kernels._ops.sample import rows_in
+from mdm_kernels.backends import _registry
 from mdm_kernels.distributed._ranks import Ranks, describe, digest, require_equal
 
 
@@ -40,101 +43,158 @@ class _Bids(NamedTuple):
         return torch.stack([token, logit.masked_fill(self.logit.isnan().any(0), math.nan), bonus])
 
 
+class _Columns:
+    """Some columns of the logits, from id `first` on. A row that is empty here need not be on other ranks."""
+
+    def __init__(self, values: Tensor, first: int, settings: Settings) -> None:
+        backend = _registry.select(settings.backend, values.device)
+        end = first + values.shape[-1]
+        law = settings.law
+        law = law._replace(
+            exclude=tuple(token - first for token in law.exclude if first <= token < end),
+            allowed=None if law.allowed is None else _allowed_among(law.allowed, first, end),
+            first_token=first if law.gumbel else 0,
+        )
+        bias = settings.bias if settings.bias is None or settings.bias.shape[-1] == 1 else settings.bias[..., first:end]
+        self._values = values
+        self._first = first
+        self._bias = None if bias is None else bias.expand(values.shape)
+        self._keys = settings.keys
+        self._drawer = Drawer(backend, settings._replace(law=law, bias=bias, check=False), values)
+        self._places = torch.arange(values.shape[:-1].numel(), device=home(backend, values.device))
+
+    def draw(self, where: Tensor | None, request: Request = TOKENS_ONLY) -> Drawn:
+        return self._drawer.draw(rows_in(self._values, where), self._keys, request)
+
+    def uniforms(self) -> Tensor:
+        return self._drawer.uniforms(self._keys, Purpose.INVERSE_CDF, self._places).view(self._values.shape[:-1])
+
+    def bid(self, where: Tensor | None) -> Tensor:
+        """[3, ...]: the fields of `_Bids`."""
+        law = self._drawer.law
+        if law.gumbel:
+            token = self.draw(where).tokens
+            bonus = -(self._drawer.exponentials(self._keys, self._places, token) + law.noise_floor).log()
+        elif law.temperature == 0:
+            token = self.draw(where).tokens
+            bonus = torch.zeros_like(token, dtype=torch.float64)
+        else:
+            drawn = self.draw(where, Request(Scores.PROCESSED, force_float64=True))
+            token = drawn.tokens
+            bonus = -drawn.stats.logprob
+        logit = _at(self._values, token) if self._bias is None else _at(self._values, token) + _at(self._bias, token)
+        logit.masked_fill_(token < 0, -math.inf)
+        failed = token < 0 if where is None else (token < 0) & where.reshape(-1)
+        for places in failed.nonzero()[:, 0].split(16) if failed.any() else ():
+            logit[places[self._are_broken(places)]] = math.nan
+        return torch.stack([(token + self._first).double(), logit, bonus]).view(3, *self._values.shape[:-1])
+
+    def _are_broken(self, places: Tensor) -> Tensor:
+        """A kernel does not say whether a row was empty, or held NaN or +inf."""
+        rows = sources.copy_rows(self._values, places).double()
+        if self._bias is not None:
+            rows += sources.copy_rows(self._bias, places)
+        return ~(sources.with_bans(rows, self._drawer.law, places).amax(-1) < math.inf)
+
+
+def _at(values: Tensor, tokens: Tensor) -> Tensor:
+    """float64 [N]: each row's value at its token. A token of -1 reads column 0."""
+    index = tokens.clamp(min=0).to(values.device).view(*values.shape[:-1], 1)
+    return values.gather(-1, index).reshape(-1).to(tokens.device).double()
+
+
+def _allowed_among(allowed: Tensor, first: int, end: int) -> Tensor:
+    """The bools of these ids. A shard need not start on a word of a bitmask."""
+    if allowed.dtype == torch.bool:
+        return allowed[..., first:end]
+    tokens = torch.arange(first, end, device=allowed.device)
+    distinct = without_repeats(allowed)
+    return (distinct[..., tokens // 32] >> (tokens % 32).int() & 1).bool().expand(*allowed.shape[:-1], end - first)
+
+
 class _Shard:
     """This rank's columns."""
 
     logits: Tensor
     where: Tensor | None
     settings: Settings
-    first: int  # The id of column 0.
+    device: torch.device  # Of everything but the logits.
+    temperature: Tensor  # [...].
+    _first: int  # The id of column 0.
+    _is_empty: bool
 
     def check(self, logits: Tensor, where: Tensor | None, draw: DrawOptions) -> tuple[dict[str, object], int, int]:
         """What the ranks must agree on, the number of columns, and the seed that this rank drew if none was given."""
-        logits = _checks.tensor("logits", logits).detach()
-        empty = logits.dim() > 0 and logits.shape[-1] == 0
-        if empty and logits.is_floating_point():
+        logits = checks.tensor("logits", logits).detach()
+        self._is_empty = logits.dim() > 0 and logits.shape[-1] == 0
+        if self._is_empty and logits.is_floating_point():
             logits = logits.new_full((*logits.shape[:-1], 1), -math.inf)
-        self.logits, leading = _checks.rows("logits", logits), logits.shape[:-1]
-        self.where = None if where is None else _checks.flags("where", where, leading, logits.device)
-        self.settings = settings = _options.resolve(draw, leading, logits.device)
+        self.logits = checks.rows("logits", logits)
+        checks.readable("logits", logits)
+        leading = logits.shape[:-1]
+        self.where = None if where is None else checks.flags("where", where, leading, logits.device)
+        if where is not None:
+            checks.readable("where", where)
+        self.settings = settings = options.resolve(draw, leading, logits.device)
         if settings.law.filtered:
             raise ValueError(
                 "top_k, top_p and min_p need a cutoff over the whole row, which sample_sharded does not find: "
                 "gather the rows that you need, and call mdm_kernels.sample"
             )
-        for value in (logits, where, settings.seeds, settings.law.temperatures):
-            if value is not None and logits.device == home(logits.device):
-                _checks.readable("an input tensor", value)
+        self.device = home(_registry.select(settings.backend, logits.device), logits.device)
         description = {"the shape of the rows": list(leading), "where": digest(where), **describe(settings, draw)}
-        seed = int(settings.seeds) if settings.seeds is not None and draw.get("seed") is None else 0
-        return description, 0 if empty else logits.shape[-1], seed
+        seed = settings.keys.seed
+        own_seed = int(seed.values) if isinstance(seed, PerRow) and draw.get("seed") is None else 0
+        return description, 0 if self._is_empty else logits.shape[-1], own_seed
 
     def place(self, first: int, vocabulary: int, seed: int | None) -> None:
         if not 1 <= vocabulary <= MAX_VOCABULARY:
             raise ValueError(f"the shards must have 1 to {MAX_VOCABULARY:,} columns in all, got {vocabulary:,}")
-        self.first, self.device = first, home(self.logits.device)
-        self.where = None if self.where is None else self.where.to(self.device)
-        law, leading = fitted(self.settings.law, vocabulary), self.logits.shape[:-1]
-        self.temperature = torch.full((), law.temperature, dtype=torch.float64, device=self.device)
-        if law.temperatures is not None:
-            law = law._replace(temperatures=(given := law.temperatures.to(self.device)))
-            self.temperature = given.double().reshape((*given.shape, *[1] * (len(leading) - given.dim())))
-        self.settings = self.settings._replace(law=law)
+        settings = self.settings if self.device == self.logits.device else options.settings_on_host(self.settings)
+        if settings.bias is not None:
+            sources.biased(settings.bias, vocabulary)  # For its check.
+        settings = settings._replace(law=fitted(settings.law, vocabulary))
+        if self._is_empty:
+            settings = settings._replace(law=settings.law._replace(allowed=None), bias=None)
         if seed is not None:
-            self.settings = self.settings._replace(seed=seed, seeds=None)
-
-    def rows(self, values: Tensor, first: int) -> RowSet:
-        """`values`, as the columns from id `first` on. A row that is empty here need not be on other ranks."""
-        law = self.settings.law
-        exclude = tuple(token - first for token in law.exclude if first <= token < first + values.shape[-1])
-        law = law._replace(exclude=exclude, first_token=first if law.gumbel else 0)
-        return whole(values, self.settings._replace(law=law, check=False))
-
-    def _bid(self, values: Tensor, first: int) -> Tensor:
-        rows, law = self.rows(values, first), self.settings.law
-        if law.gumbel:
-            token = rows.draw(self.where)[0]
-            bonus = -(rows.exponentials(token) + law.noise_floor).log()
-        elif law.temperature == 0:
-            token = rows.draw(self.where)[0]
-            bonus = torch.zeros_like(token, dtype=torch.float64)
-        else:
-            token, scores = rows.draw(self.where, Scores.PROCESSED, exact=True)
-            bonus = -scores[0]
-        logit = values_at(values, token).masked_fill(token < 0, -math.inf)
-        failed = token < 0 if self.where is None else (token < 0) & self.where
-        if failed.any():  # A kernel does not say whether the row was empty or broken.
-            logit = logit.masked_fill(failed & ~(values.amax(-1) < math.inf).to(self.device), math.nan)
-        return torch.stack([(token + first).double(), logit, bonus])
+            settings = settings._replace(keys=settings.keys._replace(seed=seed))
+        leading = self.logits.shape[:-1]
+        self.settings = settings
+        self.where = None if self.where is None else self.where.to(self.device)
+        self.temperature = take(settings.law.temperature, torch.arange(leading.numel(), device=self.device)).view(
+            leading
+        )
+        self._first = first
 
     def bid(self) -> Tensor:
         """[3, ...]: the fields of `_Bids` for this rank."""
-        before = self.first % TOKENS_PER_LEAD
+        before = self._first % TOKENS_PER_LEAD
         if not (self.settings.law.gumbel and before):
-            return self._bid(self.logits, self.first)
+            return _Columns(self.logits, self._first, self.settings).bid(self.where)
         # Gumbel noise comes in aligned groups of tokens, so the columns ahead of the first whole group race apart.
         head = min(TOKENS_PER_LEAD - before, self.logits.shape[-1])
         padded = torch.nn.functional.pad(self.logits[..., :head], (before, 0), value=-math.inf)
-        bids = [self._bid(padded, self.first - before)]
+        parts = [_Columns(padded, self._first - before, self.settings)]
         if head < self.logits.shape[-1]:
-            bids.append(self._bid(self.logits[..., head:], self.first + head))
-        return _Bids(*torch.stack(bids, 1)).best(self.temperature)
+            parts.append(_Columns(self.logits[..., head:], self._first + head, self.settings))
+        return _Bids(*torch.stack([part.bid(self.where) for part in parts], 1)).best(self.temperature)
 
     def invert(self, bids: _Bids, rank: int, valid: Tensor) -> Tensor:
         """The inverse CDF's token in the rows where it falls among this rank's columns, and -1 elsewhere."""
-        rows, levels = self.rows(self.logits, self.first), bids.levels(self.temperature)
+        columns = _Columns(self.logits, self._first, self.settings)
+        levels = bids.levels(self.temperature)
         mass = (levels - levels.amax(0)).exp()
         ends = mass.cumsum(0)
-        target = rows.uniforms(Purpose.INVERSE_CDF) * ends[-1]
+        target = columns.uniforms() * ends[-1]
         owner = torch.where(self.temperature == 0, levels.argmax(0), (ends <= target).sum(0))
         mine = valid & (owner == rank)
         u = ((target - ends[rank - 1] if rank else target) / mass[rank]).nan_to_num(0).clamp(0, 1 - 2.0**-53)
-        token = rows.draw(mine, uniforms=u)[0]
-        return torch.where(mine, token + self.first, -1).double()
+        token = columns.draw(mine, Request(uniforms=u.contiguous())).tokens.view(mine.shape)
+        return torch.where(mine, token + self._first, -1).double()
 
 
 def _explain(bids: _Bids, row: int) -> str:
-    name = f"{row_name(row, bids.logit.shape[1:])} of the logits"
+    name = f"{invalid.row_name(row, bids.logit.shape[1:])} of the logits"
     broken = bids.logit.reshape(len(bids.logit), -1)[:, row].isnan().nonzero()
     if len(broken):
         return f"{name} holds NaN or +inf on rank {int(broken[0])}"
@@ -157,8 +217,8 @@ def sample_sharded(
         logits: this rank's columns, [..., V_rank]. Shards may have any widths, also 0.
         group: by default the whole world, or this process alone if torch.distributed is not in use.
         where: bool [...]. Other rows give -1.
-        **draw: see `DrawOptions`, except for the filters. `exclude` holds ids in the whole vocabulary. Without a seed,
-            rank 0 draws it.
+        **draw: see `DrawOptions`, except for the filters. `exclude`, `allowed` and `bias` are over the whole
+            vocabulary. Without a seed, rank 0 draws it.
 
     Returns:
         int64 [...]: ids in the whole vocabulary.

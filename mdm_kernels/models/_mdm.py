@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mdm_kernels import _checks, _files
+from mdm_kernels import _files
+from mdm_kernels._core import checks
 from mdm_kernels._generate import Generation, generate
 from mdm_kernels.models import _checkpoint, _memory
 from mdm_kernels.models._config import MODEL_TYPE, MDMConfig, config_from_json, config_to_json
@@ -105,8 +106,8 @@ class MDM(nn.Module):
             length = default_length(self.config.model_length) if length is None else length
             if samples < 0 or length < 0:
                 raise ValueError(f"samples and length must not be negative, got {samples} and {length}")
-            samples = _checks.integer("samples", samples, 0)
-            length = _checks.integer("length", length, 0)
+            samples = checks.integer("samples", samples, 0)
+            length = checks.integer("length", length, 0)
             _memory.check_generation(self, samples, length, "ask for fewer samples at a time, or a shorter length")
             x = torch.full((samples, length), self.mask_id, device=self.backbone.vocab_embed.embedding.device)
         elif samples != 1 or length is not None:

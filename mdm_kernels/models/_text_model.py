@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks
 from mdm_kernels._generate import Generation, generate
 from mdm_kernels.models import _checkpoint, _codecs, _memory
 from mdm_kernels.models._config import MODEL_TYPE
@@ -85,7 +85,7 @@ class TextModel:
         """
         if isinstance(x, Tensor) and x.dim() == 1:
             x = x[None]
-        options["exclude"] = sorted({*self.exclude, *_checks.token_ids("exclude", options.get("exclude"))})
+        options["exclude"] = sorted({*self.exclude, *checks.token_ids("exclude", options.get("exclude"))})
         return generate(self.denoiser, x, mask_id=self.mask_id, **{"schedule": self.schedule, **options})
 
     def _check_fit(self, given: int, masks: int, advice: str) -> None:

@@ -1,9 +1,10 @@
 """The samplers that `generate` runs, and what a new one is written against. See docs/adding-a-sampler.md."""
 
+from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels.samplers._ancestral import Ancestral
 from mdm_kernels.samplers._confidence import Confidence
 from mdm_kernels.samplers._first_hitting import FirstHitting
 from mdm_kernels.samplers._prediction import Prediction
 from mdm_kernels.samplers._run import Run, Sampler
 
-__all__ = ["Ancestral", "Confidence", "FirstHitting", "Prediction", "Run", "Sampler"]
+__all__ = ["Ancestral", "Blocks", "Confidence", "FirstHitting", "Prediction", "Run", "Sampler"]

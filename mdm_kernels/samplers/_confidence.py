@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from mdm_kernels import _checks
-from mdm_kernels._confidence_step import Rank, Rule, check_rule, select
-from mdm_kernels.samplers._run import MAX_STEPS, Run, Sampler
+from mdm_kernels._core import checks, rules
+from mdm_kernels._core.devices import CPU
+from mdm_kernels._core.limits import MAX_STEPS
+from mdm_kernels._core.rules import RankName
+from mdm_kernels.samplers._run import Run, Sampler
+
+_RULE = ("rank", "threshold", "factor", "entropy_bound", "last", "scores", "round_to")
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Confidence(Sampler):
 
     steps: int | None = None
     _: KW_ONLY
-    rank: Rank | None = None
+    rank: RankName | None = None
     threshold: float | None = None
     factor: float | None = None
     entropy_bound: float | None = None
@@ -32,25 +36,16 @@ class Confidence(Sampler):
 
     def __post_init__(self) -> None:
         if self.steps is not None:
-            _checks.integer("steps", self.steps, 1, MAX_STEPS)
-        object.__setattr__(self, "last", self._rule().last)
+            checks.integer("steps", self.steps, 1, MAX_STEPS)
+        object.__setattr__(self, "last", rules.check_rule(**self._rule()).last)
 
-    def _rule(self) -> Rule:
-        return check_rule(
-            self.rank, self.threshold, self.factor, self.entropy_bound, self.last, self.scores, self.round_to
-        )
+    def _rule(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _RULE}
 
     def decode(self, run: Run) -> None:
-        rule, sizes = self._rule(), run._block_sizes()
-        budgets = sizes if self.steps is None else run._block_steps(self.steps, one_token_or_more=True)
-        start = run.schedule.mask_rate(torch.ones((), dtype=torch.float64, device="cpu"))
-        spent = torch.zeros_like(sizes[:, 0])
-        while (window := run.window()).any():
-            left, steps_left = window.sum(1), (run._in_window(budgets, window) - spent).clamp(min=1)
-            counts = (left + steps_left - 1) // steps_left
-            t = run.schedule.time_at(start * left / run._in_window(sizes, window).clamp(min=1))
-            with run.predict(window, t) as prediction:
-                sequences, device = prediction._rows.sequences, prediction._rows.device
-                candidates, counts = prediction._wanted.to(device), counts[sequences].to(device)
-                prediction._reveal(select(rule, prediction._checked_rows(), candidates, counts)[1].cpu())
-            spent = (spent + 1) * (window & run.masked).any(1)
+        blocks = run.blocks
+        steps = None if self.steps is None else blocks.share(self.steps, one_token_or_more=True)
+        # The time is that at which the mask rate is the block's share of masks left.
+        left = (blocks.sizes - blocks.spread(None)).clamp(min=0)
+        first_rate = run.schedule.mask_rate(torch.ones((), dtype=torch.float64, device=CPU))
+        run.reveal_best(steps, run.schedule.time_at(first_rate * left / blocks.sizes), **self._rule())

@@ -1,115 +1,134 @@
-"""The rows that one model call gave, and the drawing of tokens from them."""
+"""The rows that one model call gave, as a sampler sees them."""
 
 import copy
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
-from mdm_kernels._rowset import RowSet
-from mdm_kernels.backends._interface import Drawn, Law, Rows, Scores
-
-if TYPE_CHECKING:
-    from mdm_kernels.samplers._run import Run
-
-Transform = Callable[[Tensor, Tensor], Tensor]
-"""(float64 logits [n, V], their flat indices in the grid [n]) -> new logits."""
-
-_CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
-
-
-class PredictedRows(RowSet):
-    """A [b, K] grid of a denoiser's rows. Rows that need arithmetic get it in float64, a few at a time."""
-
-    sequences: Tensor
-    positions: Tensor
-    transforms: tuple[Transform, ...] = ()
-
-    def transformed(self, transform: Transform) -> "PredictedRows":
-        result = copy.copy(self)
-        result.transforms = (*self.transforms, transform)
-        return result
-
-    def read(self, entries: Tensor) -> Tensor:
-        logits = super().read(entries)
-        for transform in self.transforms:
-            logits = transform(logits.double(), entries)
-        return logits
-
-    def name(self, entry: int) -> str:
-        sequence, position = self.sequences[entry // self.shape[1]], self.positions.view(-1)[entry]
-        name = f"the denoiser's row for position {int(position)} of sequence {int(sequence)}"
-        return f"once combined with its unconditional or earlier row, {name}" if self.transforms else name
-
-    def chunks(self, entries: Tensor) -> tuple[Tensor, ...]:
-        return entries.split(max(1, _CHUNK_ELEMENTS[self.device.type] // self.values.shape[-1])) if len(entries) else ()
-
-    def _launch(self, rows: Rows, law: Law, uniforms: Tensor | None, scores: Scores, exact: bool) -> Drawn:
-        if not self.transforms:
-            return super()._launch(rows, law, uniforms, scores, exact)
-        assert rows.picks is not None and self.stream.ids is not None and uniforms is None
-        tokens = torch.full_like(rows.picks, -1)
-        table = torch.full((3, rows.size), math.nan, dtype=torch.float64, device=self.device)
-        for entries in self.chunks((rows.picks >= 0).nonzero()[:, 0]):
-            part = law if law.temperatures is None else law._replace(temperatures=law.temperatures[entries])
-            stream = self.stream._replace(ids=self.stream.ids[entries])
-            drawn = self.backend.draw(Rows(self.read(entries), len(entries)), part, stream, None, scores, exact)
-            tokens[entries] = drawn.tokens
-            if drawn.scores is not None:
-                table[:, entries] = drawn.scores
-        return Drawn(tokens, table if scores else None, False)
+from mdm_kernels._core import checks, devices, sources
+from mdm_kernels._core.capped_race import capped_race
+from mdm_kernels._core.devices import CPU
+from mdm_kernels._core.drawer import Drawer
+from mdm_kernels._core.kernels import Request
+from mdm_kernels._core.sources import Chunk, Source
+from mdm_kernels._decode.caller import Call
+from mdm_kernels._decode.decoder import Decoder
+from mdm_kernels._decode.state import Array, left_aligned
 
 
 class Prediction:
     """One model call, open inside `with run.predict(...)`. Its arguments and results are [B, M] over slots."""
 
-    def __init__(self, run: "Run", rows: PredictedRows, slots: Tensor, wanted: Tensor) -> None:
-        self._run, self._rows = run, rows
-        self._slots = slots  # [b, K]: the slot of each entry of the grid.
-        self._wanted = wanted  # [b, K]: False where the entry is only padding.
+    def __init__(self, decoder: Decoder, slot_of_place: Tensor, wanted: Array, t: Array) -> None:
+        self._decoder = decoder
+        self._state = decoder.state
+        self._slot_of_place = slot_of_place
+        self._keys = decoder.keys(self._state.calls)
+        # The model's rows form a grid [b, K]. Its entries that are not padding are the wanted slots, in order.
+        self._wanted = wanted.copy()
+        self._sequences = np.flatnonzero(wanted.any(1))
+        self._places = left_aligned(wanted[self._sequences], self._state.places[self._sequences])
+        self._present = self._places >= 0
+        arrays = [self._sequences, self._places, t[self._sequences]]
+        sequences, places, times = devices.upload_together(arrays, self._state.home)
+        everyone = len(self._sequences) == len(wanted)
+        self._source: Source | None = decoder.ask(Call(None if everyone else sequences, places, times))
 
     def scores(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The token, log-probability, entropy and margin that each wanted slot would get: -1 and NaN elsewhere."""
-        tokens, table = self._checked_rows().draw(None, self._run._scores)
-        logprob, entropy, margin = (self._to_slots(part, math.nan) for part in table)
-        return self._to_slots(tokens, -1), logprob, entropy, margin
+        drawn = self._checking().draw(self._rows(), self._keys, Request(self._decoder.scores), self._state.name)
+        stats = drawn._replace(table=None if drawn.table is None else drawn.table.cpu()).stats
+        logprob, entropy, margin = (
+            self._to_slots(part, math.nan) for part in (stats.logprob, stats.entropy, stats.margin)
+        )
+        return self._to_slots(drawn.tokens, -1), logprob, entropy, margin
 
     def reveal(self, slots: Tensor | None = None) -> None:
         """Draw and write these slots, by default all that were wanted. The tokens are those that `scores` shows."""
-        masked = self._run.masked
-        if slots is not None:
-            masked = masked & _checks.flags("slots", slots, masked.shape, masked.device)
-        chosen = self._to_grid(masked) & self._wanted
-        self._reveal(self._wanted if chosen.equal(self._wanted) else chosen)
+        chosen = self._among_wanted(slots) & self._state.masked
+        self._decoder.reveal(self._rows_at(chosen), self._keys)
+        self._state.masked &= ~chosen
+        self._state.remaining -= int(chosen.sum())
 
-    def _reveal(self, chosen: Tensor) -> None:
-        """`chosen` is bool [b, K], on the CPU, so that the device is never waited for."""
-        rows = self._rows
-        where = None if chosen is self._wanted else chosen.to(rows.device, non_blocking=True)
-        tokens, table = rows.draw(where, self._run._scores)
-        entries = chosen.view(-1).nonzero()[:, 0]
-        sequences, slots = rows.sequences[entries // chosen.shape[1]], self._slots.view(-1)[entries]
-        entries = entries.to(rows.device, non_blocking=True)
-        self._run._write(sequences, slots, tokens.view(-1)[entries], table[0].view(-1)[entries])
+    def logits(self, slots: Tensor) -> Tensor:
+        """A copy [n, V] of the rows of these wanted slots, in order, with guidance, the bias and -inf at banned ids.
 
-    def _checked_rows(self) -> PredictedRows:
-        """For samplers that look at the rows. They wait for the device anyway, and must not loop on an invalid row."""
-        rows = copy.copy(self._rows)
-        rows.settings = rows.settings._replace(check=True)
-        return rows
+        It is on the device that draws, which it does not wait for.
+        """
+        entries = np.flatnonzero(self._to_grid(self._among_wanted(slots)))
+        own_entries, places = devices.upload_together([entries, self._places.reshape(-1)[entries]], self._state.home)
+        return sources.with_bans(sources.read(self._rows(), own_entries), self._decoder.drawer.law, places)
 
-    def _next_noise(self) -> None:
-        """Give the rows fresh random bits, for another try on the same output."""
-        self._rows.stream = self._rows.stream._replace(offset=self._rows.stream.offset + 1)
+    def transform(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """From now on, draw from `function(rows, slots)`. It is called on a few rows at a time, as they are needed.
 
-    def _to_grid(self, values: Tensor) -> Tensor:
-        return values[self._rows.sequences].gather(1, self._slots)
+        `rows` is float64 [n, V], as from `logits`. `slots` [n] has b M + j for slot j of sequence b, on their device.
+        """
+        law, slot_of_place = self._decoder.drawer.law, self._slot_of_place
 
-    def _to_slots(self, values: Tensor, fill: float) -> Tensor:
-        values = values.cpu()
-        result = values.new_full(self._run.masked.shape, fill)
-        result[self._rows.sequences[:, None], self._slots] = values.masked_fill(~self._wanted, fill)
-        return result
+        def stage(rows: Tensor, chunk: Chunk) -> Tensor:
+            result = function(sources.with_bans(rows, law, chunk.places), slot_of_place[chunk.places])
+            name = "the result of a transform"
+            return checks.shaped(name, checks.rows(name, result, rows.device), rows.shape)
+
+        self._source = sources.followed_by(self._rows(), stage)
+
+    def race(self, slots: Tensor, chance: Tensor) -> Tensor:
+        """Race these slots' tokens, of total weight `chance` [B], against "stay masked". Reveal and return the winners.
+
+        This is how float32 samplers step, so it needs `gumbel_cap`. Each further race has fresh noise.
+        """
+        if not self._decoder.drawer.law.noise_floor:
+            raise ValueError("race reproduces the capped Gumbel race, so it needs gumbel_cap")
+        chances = checks.shaped("chance", checks.tensor("chance", chance, CPU), self._wanted.shape[:1]).double().numpy()
+        by_entry = devices.upload(chances[self._sequences].repeat(self._places.shape[1]), self._state.home)
+        racing = self._rows_at(self._among_wanted(slots) & self._state.masked)
+        _, won = capped_race(self._checking(), racing, self._keys, by_entry, self._state.name)
+        winners = self._to_slots(won, False)
+        if winners.any():
+            self.reveal(winners)
+        assert isinstance(self._keys.offset, int)
+        self._keys = self._keys._replace(offset=self._keys.offset + 1)
+        return winners
+
+    def close(self) -> None:
+        """Let go of the logits, or they would live through the next model call. `Run.predict` does this."""
+        if self._source is not None:
+            self._source = None
+            self._decoder.finish_call(0)
+
+    def _rows(self) -> Source:
+        if self._source is None:
+            raise ValueError("this prediction is closed: use it inside its `with run.predict(...)` block")
+        return self._source
+
+    def _rows_at(self, slots: Array) -> Source:
+        chosen = self._to_grid(slots)
+        if np.array_equal(chosen, self._present):
+            return self._rows()
+        return sources.at_places(self._rows(), devices.upload(np.where(chosen, self._places, -1), self._state.home))
+
+    def _checking(self) -> Drawer:
+        """For methods that look at the rows. They wait for the device anyway, and must not loop on an invalid row."""
+        drawer = copy.copy(self._decoder.drawer)
+        drawer.check = True
+        return drawer
+
+    def _among_wanted(self, slots: Tensor | None) -> Array:
+        if slots is None:
+            return self._wanted
+        return self._wanted & checks.flags("slots", slots, self._wanted.shape, CPU).numpy()
+
+    def _to_grid(self, slots: Array) -> Array:
+        grid = np.zeros_like(self._present)
+        grid[self._present] = slots[self._wanted]
+        return grid
+
+    def _to_slots(self, by_entry: Tensor, fill: float) -> Tensor:
+        values = devices.download(by_entry)
+        result = np.full(self._wanted.shape, fill, values.dtype)
+        result[self._wanted] = values[self._present.reshape(-1)]
+        return torch.from_numpy(result)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks
 from mdm_kernels.testing._statistics import as_law, binomial_p, fit
 
 
@@ -22,8 +22,8 @@ def assert_law(samples: Tensor, probs: Tensor, *, false_alarm: float = 1e-6) -> 
     >>> assert_law(torch.tensor([0, 1] * 50), torch.tensor([0.5, 0.5, 0.0]))
     """
     __tracebackhide__ = True
-    law, false_alarm = as_law("probs", probs), _checks.number("false_alarm", false_alarm, 0, 1, above=True)
-    draws = _checks.integers("samples", torch.as_tensor(samples).cpu())
+    law, false_alarm = as_law("probs", probs), checks.number("false_alarm", false_alarm, 0, 1, above=True)
+    draws = checks.integers("samples", torch.as_tensor(samples).cpu())
     if law.dim() > 1 and draws.shape[-1:] != (law.dim(),):
         raise ValueError(f"probs has {law.dim()} dimensions, so samples must be [..., {law.dim()}], got {draws.shape}")
     if not draws.numel():
@@ -53,10 +53,10 @@ def assert_rate(count: int | Tensor, trials: int | Tensor, rate: float | Tensor,
     """
     __tracebackhide__ = True
     plain = [one.item() if isinstance(one, Tensor | np.generic) else one for one in (count, trials, rate)]
-    total = _checks.integer("trials", plain[1], 1)
-    events, chance = _checks.integer("count", plain[0], 0, total), _checks.number("rate", plain[2], 0, 1)
+    total = checks.integer("trials", plain[1], 1)
+    events, chance = checks.integer("count", plain[0], 0, total), checks.number("rate", plain[2], 0, 1)
     p_value = float(binomial_p(events, total, chance))
-    if p_value < _checks.number("false_alarm", false_alarm, 0, 1, above=True):
+    if p_value < checks.number("false_alarm", false_alarm, 0, 1, above=True):
         raise AssertionError(
             f"{events:,} events in {total:,} trials is a rate of {events / total:.4g}, not {chance:.4g}: "
             f"expected {chance * total:,.1f} (p = {p_value:.2g}, limit {false_alarm:g})"

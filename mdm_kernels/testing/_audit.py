@@ -11,8 +11,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks, _extras
-from mdm_kernels.backends._interface import DTYPES
+from mdm_kernels import _extras
+from mdm_kernels._core import checks
+from mdm_kernels._core.limits import DTYPES
 from mdm_kernels.testing._probes import POWER, PROBES
 from mdm_kernels.testing._statistics import scipy_stats
 from mdm_kernels.testing._subject import Broken, Impossible, Subject
@@ -130,15 +131,15 @@ def audit(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function from rows to ids, got {type(fn).__name__}")
-    _checks.one_of("takes", takes, "probs", "logits")
+    checks.one_of("takes", takes, "probs", "logits")
     if dtype not in DTYPES:
         raise TypeError(f"dtype must be torch.float16, bfloat16, float32 or float64, got {dtype!r}")
     names = list(PROBES) if probes is None else [probes] if isinstance(probes, str) else list(dict.fromkeys(probes))
     for name in names or [""]:
-        _checks.one_of("each of probes", name, *PROBES)
-    budget = _checks.number("budget", budget, 1e-3, 1e6)
-    false_alarm = _checks.number("false_alarm", false_alarm, 1e-12, 0.5)
-    seed = _checks.integer("seed", seed, 0)
+        checks.one_of("each of probes", name, *PROBES)
+    budget = checks.number("budget", budget, 1e-3, 1e6)
+    false_alarm = checks.number("false_alarm", false_alarm, 1e-12, 0.5)
+    seed = checks.integer("seed", seed, 0)
     vocab_sizes = _VOCAB_SIZES if vocab_size is None else _checked_sizes(vocab_size)
     if vocab_size is not None and "vocabulary" not in names:
         raise ValueError("vocab_size is for the probe 'vocabulary': add that to the probes")
@@ -163,7 +164,7 @@ def _checked_sizes(vocab_size: Any) -> tuple[int, ...]:
     given = list(itertools.islice(vocab_size, _MOST_SIZES + 1)) if several else [vocab_size]
     if not 1 <= len(given) <= _MOST_SIZES:
         raise ValueError(f"vocab_size must hold from 1 to {_MOST_SIZES} sizes, or be None for the default ones")
-    return tuple(sorted({_checks.integer("vocab_size", size, 2, MAX_VOCAB_SIZE) for size in given}))
+    return tuple(sorted({checks.integer("vocab_size", size, 2, MAX_VOCAB_SIZE) for size in given}))
 
 
 def _with_narrower_hint(finding: Finding) -> Finding:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mdm_kernels import _checks
+from mdm_kernels._core import checks
 from mdm_kernels._extras import require
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def hard_logits(
     next to a power of two. The tensor may be a slice of a buffer full of large values, transposed or expanded.
     """
     st = require("hypothesis.strategies", "testing")
-    max_rows, least = _checks.integer("max_rows", max_rows, 1), _checks.integer("min_vocabulary", min_vocabulary, 1)
-    most = _checks.integer("max_vocabulary", max_vocabulary, least)
+    max_rows, least = checks.integer("max_rows", max_rows, 1), checks.integer("min_vocabulary", min_vocabulary, 1)
+    most = checks.integer("max_vocabulary", max_vocabulary, least)
     if not dtypes or any(dtype not in _DTYPES for dtype in dtypes):
         raise ValueError(f"dtypes must list some of {', '.join(map(str, _DTYPES))}, got {dtypes!r}")
     edges = [edge + step for edge in _EDGES for step in (-1, 0, 1) if least <= edge + step <= most]

@@ -7,6 +7,7 @@ import torch
 
 import mdm_kernels as mk
 from benchmarks import _baselines, _parts, demo, end_to_end, grid, report, targets
+from mdm_kernels.backends import _registry
 from mdm_kernels.testing import IdealDenoiser, assert_law
 
 needs_kernels = pytest.mark.skipif("cpu" not in mk.backends.available("cpu"), reason="needs the compiled CPU backend")
@@ -96,7 +97,7 @@ def test_the_commands_fill_every_table_and_leave_the_prose_alone(tmp_path, capsy
     for command in (end_to_end, targets):
         command.main(["--quick", "--out", str(tmp_path)])
     assert "not measured" not in capsys.readouterr().out.rpartition("redone in float64")[2]
-    assert torch.get_num_threads() == threads and "draw" not in vars(mk.backends._load("cpu"))
+    assert torch.get_num_threads() == threads and "draw" not in vars(_registry.load("cpu"))
 
     report.main(where)
     after = page.read_text()

@@ -154,5 +154,7 @@ def test_newer_and_foreign_results_are_refused(tmp_path):
 def test_on_a_gpu_every_fast_backend_is_timed_and_replayed_beside_a_copy(tmp_path):
     assert bench("--device", "cuda", "--vocab", 4099, "--json", tmp_path / "out.json") == 0
     found = {result["name"]: result for result in report.load(tmp_path / "out.json")["cells"][0]["results"]}
-    fast = [f"mdm_kernels Gumbel ({backend})" for backend in mk.backends.available("cuda")[:-1]]
+    fast = [
+        f"mdm_kernels Gumbel ({backend})" for backend in mk.backends.available("cuda") if backend in ("cuda", "triton")
+    ]
     assert all(found[name]["seconds"] > 0 and found[name]["graph"]["seconds"] > 0 for name in (peers.COPY, *fast))

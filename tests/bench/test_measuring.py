@@ -236,6 +236,6 @@ def test_a_failed_capture_is_reported_beside_the_other_replays(monkeypatch):
     source = rotation(4)
     record = cell.measure(EAGER_PEERS[:2], source, BRIEF, peaks=False)
     found = dict(zip("ab", record["results"], strict=True))
-    cell._replay({"a": lambda logits: 1 / 0, "b": lambda logits: 2e-5}, source, BRIEF, found)
+    cell.replay({"a": lambda logits: 1 / 0, "b": lambda logits: 2e-5}, source, BRIEF, found)
     table = report.cell_table(record)
     assert "Gumbel float32, in a graph: failed: ZeroDivisionError" in table and found["b"]["graph"]["seconds"] == 2e-5

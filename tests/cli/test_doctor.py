@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from mdm_kernels import __version__, backends
-from mdm_kernels.backends._interface import Unavailable
+from mdm_kernels._core.kernels import Rank, Unavailable
+from mdm_kernels.backends import _registry
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.cli import main
 from tests.cuda.emulated import Emulated
@@ -18,19 +19,25 @@ from tests.cuda.emulated import Emulated
 class InFloat32(Reference):
     """Rounds u, as a kernel that decided in float32 would."""
 
-    def draw(self, rows, law, stream, uniforms, scores, exact):
-        return super().draw(rows, law, stream, None if uniforms is None else uniforms.float().double(), scores, exact)
+    def draw(self, rows, law, keys, request):
+        uniforms = None if request.uniforms is None else request.uniforms.float().double()
+        return super().draw(rows, law, keys, request._replace(uniforms=uniforms))
 
 
 class WrongScores(Reference):
     def draw(self, *arguments):
         drawn = super().draw(*arguments)
-        return drawn if drawn.scores is None else drawn._replace(scores=drawn.scores + 1e-4)
+        return drawn if drawn.table is None else drawn._replace(table=drawn.table + 1e-4)
 
 
 class WrongStream(Reference):
     def random_words(self, *arguments):
         return super().random_words(*arguments) ^ 1
+
+
+class Unranked(Reference):
+    def select(self, rows, law, keys, request, rule, window, drawn):
+        return super().select(rows, law, keys, request, rule._replace(rank=Rank.RANDOM), window, drawn)
 
 
 class Crashing(Reference):
@@ -54,14 +61,14 @@ def doctor(monkeypatch, capsys):
     """Runs the command with a stand-in as the cpu backend, and no Triton."""
 
     def run(stand_in):
-        monkeypatch.setitem(backends._SOURCES, "cpu", (stand_in.__module__, stand_in.__name__))
-        monkeypatch.setitem(backends._SOURCES, "triton", (__name__, "Missing"))
+        monkeypatch.setitem(_registry.SOURCES, "cpu", (stand_in.__module__, stand_in.__name__))
+        monkeypatch.setitem(_registry.SOURCES, "triton", (__name__, "Missing"))
         forget_backends()
         return main(["doctor", "--device", "cpu"]), capsys.readouterr().out
 
     def forget_backends():
-        backends._load.cache_clear()
-        backends._select.cache_clear()
+        _registry.load.cache_clear()
+        _registry.select.cache_clear()
 
     yield run
     forget_backends()
@@ -73,6 +80,7 @@ def doctor(monkeypatch, capsys):
         (InFloat32, "u near an edge: "),
         (WrongScores, "scores: a score is more than 1e-5"),
         (WrongStream, "the random stream: not Philox's"),
+        (Unranked, "a confidence step: "),
         (Crashing, "first hitting: KeyError"),
     ],
 )

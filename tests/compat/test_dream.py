@@ -90,7 +90,7 @@ def test_exclude_holds_for_both_reads_of_a_greedy_filtered_row():
     assert confidence.tolist() == [0.5] and x0.tolist() == [0]
 
 
-@pytest.mark.parametrize("arguments", [{"top_k": 0}, {"top_p": math.nan}, {"temperature": math.nan}])
+@pytest.mark.parametrize("arguments", [{"top_k": -1}, {"top_p": math.nan}, {"temperature": math.nan}])
 def test_bad_numbers_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         sample_tokens(noise(2, 5), **arguments)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import mdm_kernels as mk
+from mdm_kernels._core.rng import RngKeys
+from mdm_kernels.backends._reference import philox
 from tests.rows import DTYPES, LARGEST_U, METHODS, assert_agrees, f64, mixed_logits, mixed_weights, rng
 
 
@@ -137,6 +139,15 @@ def test_seed_tensors_and_offsets(kernel, method):
             assert_agrees(kernel, mk.sample, logits, method=method, seed=seed, offset=offset)
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("vocabulary", [50, 500])
+def test_a_tensor_offset_is_the_int_offset(target, method, vocabulary):
+    logits = torch.zeros(2, 2, vocabulary)
+    for seed, offset in [(3, 2**56 - 1), (torch.tensor([4, 5]), 2**32 + 1)]:
+        expected = mk.sample(logits, method=method, seed=seed, offset=offset, backend="reference")
+        assert torch.equal(target(mk.sample, logits, method=method, seed=seed, offset=torch.tensor(offset)), expected)
+
+
 @pytest.mark.parametrize("cap", [0, 1, 4.5, 16.6355])
 @pytest.mark.parametrize("vocabulary", [12, 3000])
 def test_capped_gumbel(kernel, cap, vocabulary):
@@ -148,10 +159,7 @@ def test_capped_gumbel(kernel, cap, vocabulary):
 @pytest.mark.parametrize("vocabulary", [64, 3000])
 def test_a_gumbel_race_that_float32_cannot_call(kernel, vocabulary):
     """Logits that cancel each token's noise leave a race that is decided by 1e-7, among all the tokens at once."""
-    from mdm_kernels.backends import _interface, _reference
-
-    stream = _interface.Stream(8, None, _interface.MAX_ROWS, 0)
-    noise = _reference._exponentials(stream, torch.arange(2), 0, vocabulary).log()
+    noise = philox.exponentials(RngKeys(8), torch.arange(2), 0, vocabulary).log()
     assert_agrees(kernel, mk.sample, noise.float(), method="gumbel", seed=8)
     assert_agrees(kernel, mk.sample, noise + 1e-7 * mixed_logits(2, vocabulary), method="gumbel", seed=8)
 

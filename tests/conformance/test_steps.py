@@ -6,14 +6,7 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from tests.rows import DTYPES, METHODS, assert_agrees, f64, mixed_logits, rng
-
-
-def problem(batch, length, vocabulary, dtype=torch.float32):
-    """Sequences that go from no masks to all masks, with the mask as the last id."""
-    x = torch.randint(vocabulary - 1, (batch, length), generator=rng())
-    x[torch.rand(batch, length, generator=rng(1)) < torch.linspace(0, 1, batch)[:, None]] = vocabulary - 1
-    return x, mixed_logits(batch * length, vocabulary, dtype).clamp(min=-2000).view(batch, length, vocabulary)
+from tests.rows import DTYPES, METHODS, assert_agrees, f64, mixed_logits, problem, rng
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -57,7 +57,7 @@ def test_freed_storage_is_not_read(name, keep_bytes):
             r"temperature must have the shape of the first dimensions of \[2, 3\]",
         ),
         ({"temperature": torch.tensor([1, -1.0]), "check": False}, ValueError, "temperature must be in"),
-        ({"top_k": 0}, ValueError, r"top_k \(or None, for no limit\) must be at least 1"),
+        ({"top_k": -1}, ValueError, "top_k must be at least 0"),
         ({"top_k": 2.0}, TypeError, "top_k.* must be an integer"),
         ({"top_p": 0}, ValueError, r"top_p must be in \(0, 1\]"),
         ({"min_p": 1.5}, ValueError, "min_p"),

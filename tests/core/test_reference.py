@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels.backends import _random
+from mdm_kernels._core import rng
+from mdm_kernels.backends._reference import philox
 from tests.core import oracle
 from tests.rows import DTYPES, f64, mixed_logits, mixed_weights
 from tests.targets import REFERENCE
@@ -26,15 +27,15 @@ PHILOX = [
 def test_philox_known_answers(key, counter, expected):
     assert oracle.philox(key, counter) == expected
     arrays = (np.array([word], dtype=np.uint64) for word in (key[1] << 32 | key[0], *counter))
-    assert tuple(int(word[0]) for word in _random.philox(*arrays)) == expected
+    assert tuple(int(word[0]) for word in philox.philox(*arrays)) == expected
 
 
 def test_the_ends_of_the_noise_are_finite():
     """Catches v rounding to 1, which would give a token noise of -inf, or to 0, which would let any token win."""
     zeros, ones, token = torch.zeros(1, 4, dtype=torch.int64), torch.full((1, 4), 2**32 - 1), torch.tensor([5])
-    assert _random.exponential(zeros, zeros, token).item() == pytest.approx(2.0**-69, rel=1e-15, abs=0)
-    assert _random.exponential(ones, ones, token).item() == pytest.approx(53 * np.log(2))
-    assert (_random.uniform(zeros).item(), _random.uniform(ones).item()) == (0, 1 - 2.0**-53)
+    assert rng.exponential(zeros, zeros, token).item() == pytest.approx(2.0**-69, rel=1e-15, abs=0)
+    assert rng.exponential(ones, ones, token).item() == pytest.approx(53 * np.log(2))
+    assert (rng.uniform(zeros).item(), rng.uniform(ones).item()) == (0, 1 - 2.0**-53)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

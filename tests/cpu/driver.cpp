@@ -1,58 +1,96 @@
-// Runs the draw kernel as a program of its own, for builds that Python cannot load: another architecture, or a
-// sanitizer. Each array gets a heap block of its exact size, so that AddressSanitizer sees one byte too many.
+// Runs the CPU kernels as a program of their own, for builds that Python cannot load: another architecture, or a
+// sanitizer. It stands in for csrc/cpu/module.cpp, and out_of_process.py describes what it reads and writes.
+// Each tensor gets a heap block of its exact size, so that AddressSanitizer sees one byte too many.
 #include <cstdio>
 #include <cstdlib>
+#include <type_traits>
 #include <vector>
 
-#include "cpu/launch.h"
+#include "cpu/calls.h"
 
 namespace mdm::cpu::driven {
 Tally draw_rows(const Job&, int64_t, int64_t, double*);
 }
 
-using namespace mdm;
-using namespace mdm::cpu;
-
 namespace {
 
-std::vector<void*> blocks;
+using namespace mdm;
+
+constexpr int kThreads = 2;
+
+struct Block {
+  void* data;
+  int64_t bytes;
+  bool writable;
+};
+
+[[noreturn]] void fail(const char* reason) {
+  fprintf(stderr, "driver: %s\n", reason);
+  exit(1);
+}
+
+void receive(void* to, size_t bytes) {
+  if (fread(to, 1, bytes, stdin) != bytes) fail("the call ends early");
+}
 
 template <class T>
-T read_value() {
+T receive() {
   T value;
-  if (fread(&value, sizeof value, 1, stdin) != 1) exit(0);
+  receive(&value, sizeof value);
   return value;
 }
 
-int64_t integer() { return read_value<int64_t>(); }
+void send(int64_t value) { fwrite(&value, sizeof value, 1, stdout); }
 
 template <class T>
-const T* array() {
-  const size_t bytes = integer();
-  if (bytes == 0) return nullptr;
-  blocks.push_back(malloc(bytes));
-  if (fread(blocks.back(), 1, bytes, stdin) != bytes) exit(1);
-  return static_cast<const T*>(blocks.back());
+struct IsPerRow : std::false_type {};
+template <class T>
+struct IsPerRow<PerRow<T>> : std::true_type {};
+
+// It takes what csrc/common/binding.h takes.
+template <class T>
+void read(int tag, T& value, std::vector<Block>& blocks) {
+  if constexpr (std::is_pointer_v<T>) {
+    value = nullptr;
+    if (tag == 'n') return;
+    if (tag != 'm') fail("expected a tensor");
+    const auto bytes = receive<int64_t>();
+    blocks.push_back({malloc(bytes), bytes, !std::is_const_v<std::remove_pointer_t<T>>});
+    receive(blocks.back().data, bytes);
+    value = static_cast<T>(blocks.back().data);
+  } else if constexpr (!std::is_class_v<T>) {
+    if (tag != 'i' && !(tag == 'f' && std::is_floating_point_v<T>)) fail("expected another kind of number");
+    value = tag == 'i' ? static_cast<T>(receive<int64_t>()) : static_cast<T>(receive<double>());
+  } else if (tag == 't') {
+    value.visit_fields([&](auto&... fields) {
+      if (receive<int64_t>() != sizeof...(fields)) fail("a tuple does not fit its struct");
+      (read(getchar(), fields, blocks), ...);
+    });
+  } else if constexpr (IsPerRow<T>::value) {
+    read(tag, value.value, blocks);
+  } else if (tag != 'n') {
+    fail("expected a tuple");
+  }
+}
+
+template <class Call>
+void serve() {
+  Call call;
+  std::vector<Block> blocks;
+  read(getchar(), call, blocks);
+  send(cpu::run(call, {cpu::driven::draw_rows, kThreads}).invalid);
+  for (const Block& block : blocks) {
+    send(block.writable);
+    if (block.writable) fwrite(block.data, 1, block.bytes, stdout);
+    free(block.data);
+  }
+  fflush(stdout);
 }
 
 }  // namespace
 
 int main() {
-  for (;;) {
-    Job job = {};
-    job.rows = {array<char>(), Format(integer()), integer(), int(integer()), array<int64_t>(), integer(), integer()};
-    job.law = {bool(integer()), bool(integer()), read_value<double>(), array<double>(),      array<int32_t>(),
-               int(integer()),  int(integer()),  read_value<double>(), read_value<double>(), bool(integer()),
-               bool(integer()), bool(integer()), read_value<double>(), uint32_t(integer())};
-    job.stream = {integer(), array<int64_t>(), uint32_t(integer()), uint64_t(integer()), array<int64_t>()};
-    job.uniforms = array<double>(), job.scores = Scores(integer()), job.exact = integer();
-    std::vector<int64_t> tokens(job.rows.count);
-    std::vector<double> table(job.scores == Scores::kNone ? 0 : 3 * job.rows.count);
-    job.tokens = tokens.data(), job.table = table.empty() ? nullptr : table.data();
-    launch(job, driven::draw_rows, 2);
-    fwrite(tokens.data(), sizeof tokens[0], tokens.size(), stdout);
-    if (job.table) fwrite(table.data(), sizeof table[0], table.size(), stdout);
-    fflush(stdout);
-    for (; !blocks.empty(); blocks.pop_back()) free(blocks.back());
-  }
+  // The order of KERNELS in out_of_process.py.
+  void (*const kernels[])() = {serve<Draw>, serve<Selection>, serve<Choice>, serve<Toss>, serve<RandomWords>};
+  for (int kernel; (kernel = getchar()) != EOF;) kernels[kernel]();
 }

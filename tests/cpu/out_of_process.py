@@ -1,10 +1,17 @@
-"""Backends whose draw kernel runs in driver.cpp: NEON under qemu, and this machine's widest vectors under sanitizers.
+"""Backends whose kernels all run in driver.cpp: NEON under qemu, and this machine's widest vectors under sanitizers.
 
 Both builds lack OpenMP, so they also cover the std::thread launcher.
+
+A call is the kernel's number and then its tuple. Each item has a tag: n for None or (), i and f for numbers, t for a
+tuple with its length, and m for a tensor's memory with its size. The reply is the number of invalid rows, and then for
+each tensor a flag, followed by its memory if the kernel could write to it.
 """
 
 import atexit
+import contextlib
+import ctypes
 import hashlib
+import os
 import platform
 import shutil
 import struct
@@ -14,55 +21,114 @@ from pathlib import Path
 import pytest
 import torch
 
+from mdm_kernels._core.kernels import Unavailable
 from mdm_kernels._files import atomic_path
-from mdm_kernels.backends._addressing import locate
-from mdm_kernels.backends._interface import DTYPES, Drawn, Unavailable
-from mdm_kernels.backends._reference import Reference
+from mdm_kernels.backends._native import Native
 
-ROOT = Path(__file__).parents[2]
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+CSRC = ROOT / "csrc"
+KERNELS = ("draw", "select", "choose", "toss", "random_words")
 LARGEST_BYTES = 2**27
 
 
-def _field(value):
-    if value is None:
-        return struct.pack("q", 0)
-    if isinstance(value, torch.Tensor):
-        data = value.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
-        return struct.pack("q", len(data)) + data
-    return struct.pack("d" if isinstance(value, float) else "q", value)
+class Crash(RuntimeError):
+    """The driver ended in the middle of a call. This has what it printed."""
 
 
-class Driver(Reference):
-    def __init__(self, compiler, flags, runner=(), sources=ROOT / "csrc"):
+def _memory(tensor):
+    """From its first element to its last, in place."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if span * tensor.itemsize > LARGEST_BYTES:
+        pytest.skip("too large to send down a pipe")
+    return (ctypes.c_char * (span * tensor.itemsize if tensor.numel() else 0)).from_address(tensor.data_ptr())
+
+
+def _encoded(item):
+    if isinstance(item, torch.Tensor):
+        memory = _memory(item)
+        yield struct.pack("<cq", b"m", len(memory))
+        yield memory
+    elif item is None or item == ():
+        yield b"n"
+    elif isinstance(item, tuple):
+        yield struct.pack("<cq", b"t", len(item))
+        for field in item:
+            yield from _encoded(field)
+    else:
+        yield struct.pack("<cd", b"f", item) if isinstance(item, float) else struct.pack("<cq", b"i", item)
+
+
+def _built(compiler, flags):
+    """The program, named by a hash of all that goes into it."""
+    command = [compiler, "-std=c++17", "-w", "-ffp-contract=off", "-pthread", "-DMDM_ISA=driven", f"-I{CSRC}", *flags]
+    inputs = [HERE / "driver.cpp", HERE / "faults.h", *sorted(CSRC.glob("c[op]*/*.*"))]
+    digest = hashlib.sha256(repr((command, [path.read_bytes() for path in inputs])).encode())
+    program = ROOT / "build" / "drivers" / digest.hexdigest()[:16]
+    if not program.exists():
+        # As one unit, they parse the standard headers once.
+        included = [f"-include{CSRC}/cpu/{name}.cpp" for name in ("launch", "select", "choose", "kernels")]
+        with atomic_path(program) as partial:
+            subprocess.run([*command, *included, inputs[0], "-o", partial], check=True)
+    return program
+
+
+class Driver(Native):
+    runs_on_host = True
+
+    def __init__(self, compiler, flags, runner=()):
         for tool in (compiler, *runner):
             if not shutil.which(tool):
                 raise Unavailable(f"needs {tool}")
-        files = [Path(__file__).with_name("driver.cpp"), sources / "cpu/launch.cpp", sources / "cpu/kernels.cpp"]
-        command = [compiler, "-std=c++17", "-w", "-ffp-contract=off", "-pthread", "-DMDM_ISA=driven", *flags]
-        text = [path.read_bytes() for path in [files[0], *sorted(sources.glob("c[op]*/*.*"))]]
-        program = ROOT / "build" / "drivers" / hashlib.sha256(repr((command, text)).encode()).hexdigest()[:16]
-        if not program.exists():
-            with atomic_path(program) as partial:
-                subprocess.run([*command, f"-I{sources}", *files, "-o", partial], check=True)
-        self.process = subprocess.Popen([*runner, program], stdin=-1, stdout=-1, stderr=-1)
-        atexit.register(self.process.communicate)
+        self._command = [*runner, _built(compiler, flags)]
+        self._environment = {}
+        self._process = None
+        atexit.register(self._stop)
 
-    def draw(self, rows, law, stream, uniforms, scores, exact):
-        values, (index, row_stride) = rows.values.detach(), locate(rows)
-        span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
-        if span * values.itemsize > LARGEST_BYTES:
-            pytest.skip("too large to send down a pipe")
-        memory = values.as_strided((span,), (1,))
-        exclude = torch.tensor(law.exclude, dtype=torch.int32) if law.exclude else None
-        fields = [memory, DTYPES.index(values.dtype), rows.size, values.shape[-1], index, row_stride, values.stride(-1)]
-        fields += [*law[:4], exclude, len(law.exclude), *law[5:], *stream, uniforms, scores, exact]
-        self.process.stdin.write(b"".join(map(_field, fields)))
-        self.process.stdin.flush()
-        reply = self.process.stdout.read(8 * rows.size * (4 if scores else 1))
-        if not reply:
-            raise RuntimeError(self.process.stderr.read().decode())
-        words = torch.frombuffer(bytearray(reply), dtype=torch.int64)
-        return Drawn(words[: rows.size], words[rows.size :].view(torch.float64).view(3, -1) if scores else None, False)
+    def problem_with(self, device):
+        return None
+
+    def run(self, kernel, device, call):
+        parts = [bytes([KERNELS.index(kernel)]), *_encoded(call)]
+        if self._process is None:
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            self._process = subprocess.Popen(self._command, env={**os.environ, **self._environment}, **pipes)
+        try:
+            self._process.stdin.writelines(parts)
+            self._process.stdin.flush()
+            invalid = self._integer()
+            for part in parts:
+                if isinstance(part, ctypes.Array) and self._integer():
+                    part.raw = self._received(len(part))
+        except (BrokenPipeError, EOFError):
+            raise Crash(self._stop()) from None
+        return not invalid
+
+    @contextlib.contextmanager
+    def planted(self, fault):
+        """Switch on one of the faults in faults.h, which the sanitized build has."""
+        self._stop()
+        self._environment = {"PLANTED_FAULT": fault, "ASAN_OPTIONS": "symbolize=0"}
+        try:
+            yield
+        finally:
+            self._stop()
+            self._environment = {}
+
+    def _received(self, size):
+        data = self._process.stdout.read(size)
+        if len(data) < size:
+            raise EOFError
+        return data
+
+    def _integer(self):
+        return struct.unpack("<q", self._received(8))[0]
+
+    def _stop(self):
+        """Returns what it printed. The next call starts it again."""
+        process = self._process
+        self._process = None
+        return "" if process is None else process.communicate()[1].decode()
 
 
 def Neon():
@@ -71,6 +137,6 @@ def Neon():
     return Driver("aarch64-linux-gnu-g++", ["-O2", "-static"], ["qemu-aarch64"])
 
 
-def Sanitized(**options):
-    flags = ["-O1", "-march=native", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    return Driver("g++", flags, **options)
+def Sanitized():
+    sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    return Driver("g++", ["-O1", "-march=native", *sanitizers, f"-include{HERE}/faults.h"])

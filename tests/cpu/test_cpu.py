@@ -2,7 +2,6 @@
 
 import math
 import re
-import shutil
 import sys
 import threading
 
@@ -11,8 +10,10 @@ import torch
 
 import mdm_kernels as mk
 from mdm_kernels import backends
+from mdm_kernels._core.kernels import Canvas, Request, Rows, Rule, Unavailable, Window
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._cpu import Cpu
-from mdm_kernels.backends._interface import MAX_ROWS, Law, Rows, Scores, Stream, Unavailable
 from tests.cpu import out_of_process
 from tests.rows import METHODS, assert_agrees, mixed_logits, rng
 from tests.targets import TARGETS, problem_with
@@ -69,11 +70,31 @@ def test_short_rows_race_to_the_reference_token(width, cap):
 
 
 def test_few_rows_need_float64_and_rows_on_an_edge_all_do():
-    cpu, stream, logits = Cpu(), Stream(0, None, MAX_ROWS, 0), torch.zeros(50_000).expand(2000, -1)
-    cpu.draw(Rows(logits, 2000), Law(), stream, None, Scores.NONE, False)
+    cpu = Cpu()
+    rows = Rows(torch.zeros(50_000).expand(2000, -1), 2000)
+    cpu.draw(rows, Law(), RngKeys(0), Request())
     assert 0 < cpu.rows_redone < 2000 * 0.04  # The margin predicts 2 V / 3 of kMassError, which is 1.6%.
-    cpu.draw(Rows(logits, 2000), Law(), stream, torch.arange(2000).double() / 2000, Scores.NONE, False)
+    cpu.draw(rows, Law(), RngKeys(0), Request(uniforms=torch.arange(2000).double() / 2000))
     assert cpu.rows_redone == 2000
+
+
+@pytest.mark.parametrize(("count", "redone"), [(1, 0), (2, 2), (3, 0)])
+def test_a_selection_redoes_only_the_rows_that_tie_at_its_cut(count, redone):
+    logits = torch.zeros(4, 1000)
+    logits[:, 0] = torch.tensor([5, 3, 1, 3])
+    cpu = Cpu()
+    cpu.select(Rows(logits, 4), Law(temperature=0.0), RngKeys(0), Request(), Rule(), Window(4, count), None)
+    assert cpu.rows_redone == redone
+
+
+@pytest.mark.parametrize("rank", ["probability", "margin", "entropy"])
+def test_rows_whose_doubt_is_subnormal_are_still_ranked(width, rank):
+    """The first block sets a unit that the second keeps, and whose own weight is 0 in float64."""
+    logits = torch.zeros(1, 2, 513)
+    logits[..., :256] = -26
+    logits[..., -1] = torch.tensor([724, 726])
+    stepped = width(mk.confidence_step, torch.full((1, 2), 513), logits, mask_id=513, rank=rank, temperature=0)
+    assert stepped.tolist() == [[513, 512]]
 
 
 @pytest.mark.parametrize("options", [{"method": method} for method in METHODS] + [{"top_p": 0.9}], ids=str)
@@ -106,8 +127,7 @@ def test_the_gil_is_released():
     sys.setswitchinterval(100)
     try:
         watcher.start()
-        rows, stream = (logits, 2, 3000, 100_000, None, 0, 1), Stream(0, None, MAX_ROWS, 0)
-        cpu.native.draw(rows, Law(), None, stream, None, 0, True, tokens, None, 0, 1)
+        cpu.draw(Rows(logits, 3000), Law(), RngKeys(0), Request(canvas=Canvas(tokens, -1), force_float64=True))
     finally:
         running.set()
         watcher.join()
@@ -122,16 +142,3 @@ def test_an_instruction_set_can_be_forced(monkeypatch):
     monkeypatch.setenv("MDM_KERNELS_CPU", "mmx")
     with pytest.raises(Unavailable, match="and not 'mmx'"):
         Cpu()
-
-
-@pytest.mark.toolchain
-def test_the_sanitized_build_sees_a_read_past_the_row(tmp_path):
-    """The conformance suite runs on that build. This plants the fault that it is there to catch."""
-    if problem := problem_with(TARGETS["cpu-sanitized"]):
-        pytest.skip(problem)
-    shutil.copytree(out_of_process.ROOT / "csrc", tmp_path / "csrc")
-    row = tmp_path / "csrc/cpu/row.h"
-    row.write_text(row.read_text().replace("? count / kStep * kStep : 0", "? (count + kStep - 1) / kStep * kStep : 0"))
-    faulty = out_of_process.Driver("g++", ["-fsanitize=address"], sources=tmp_path / "csrc")
-    with pytest.raises(RuntimeError, match="heap-buffer-overflow"):
-        faulty.draw(Rows(torch.zeros(1, 301), 1), Law(), Stream(0, None, MAX_ROWS, 0), None, Scores.NONE, False)

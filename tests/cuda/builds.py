@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from mdm_kernels.backends._interface import Unavailable
+from mdm_kernels._core.kernels import Unavailable
 
 ROOT = Path(__file__).resolve().parents[2]
 CSRC = ROOT / "csrc"
@@ -14,6 +14,7 @@ EMULATOR = Path(__file__).resolve().parent / "emulator"
 
 #: No contraction, so that one run stands for every host. Like most CUDA code, the kernels view a buffer as many types.
 HOST_FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-unknown-pragmas", f"-I{EMULATOR}")
+HOST_FLAGS += ("-include", str(EMULATOR / "library.h"))
 
 
 def compiler(name):
@@ -40,6 +41,11 @@ def succeeds(*command):
 
 def sources(*folders):
     return sorted(path for folder in (CSRC / "common", CSRC / "cuda", *folders) for path in folder.iterdir())
+
+
+def kernel_units(csrc):
+    """Arguments that make a host compiler build the kernels under `csrc`."""
+    return [f"-I{csrc}", "-xc++", *sorted((csrc / "cuda").glob("*.cu"))]
 
 
 def cached(name, inputs, build):

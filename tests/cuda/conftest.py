@@ -1,6 +1,6 @@
 import pytest
 
-from mdm_kernels.backends._interface import Unavailable
+from mdm_kernels._core.kernels import Unavailable
 from tests.cuda.emulated import Emulated
 
 

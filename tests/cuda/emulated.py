@@ -8,8 +8,10 @@ import importlib.util
 import shutil
 import sysconfig
 
+import numpy as np
+
+from mdm_kernels._core.kernels import Unavailable
 from mdm_kernels.backends._cuda import Cuda
-from mdm_kernels.backends._interface import Unavailable
 from tests.cuda import builds
 
 
@@ -30,7 +32,7 @@ def _native(fault=None):
 
     def build_kernels(folder):
         csrc = _planted(folder, *fault) if fault else builds.CSRC
-        builds.run(*kernels, bound, f"-I{csrc}", "-xc++", csrc / "cuda/launch.cu", "-o", folder / "emulated.so")
+        builds.run(*kernels, bound, *builds.kernel_units(csrc), "-o", folder / "emulated.so")
 
     inputs = [*builds.sources(builds.EMULATOR), binding, pybind11.__version__]
     bound = builds.cached("cuda-binding", inputs, build_binding) / "module.o"
@@ -57,6 +59,9 @@ class Emulated(Cuda):
 
     fault = None
     device_index = 0
+    #: What each 8 bytes of a new workspace hold: on a GPU they are seldom fresh. This is kUndecided, and a NaN.
+    garbage = -2
+    workspace = None  # The latest.
 
     def __init__(self, multiprocessors=2, workspace_limit=Cuda.workspace_limit):
         self._native = _native(self.fault)
@@ -74,15 +79,21 @@ class Emulated(Cuda):
         return self._record(ctypes.c_int, "device_changes").value
 
     def shapes_of(self, call):
-        """(blocks, threads, shared bytes) of each launch that `call()` makes, of which there may be eight."""
+        """(blocks, threads, shared bytes) of each launch that `call()` makes, of which there may be 32."""
         launches = self._record(ctypes.c_uint, "launches")
         launches.value = 0
         call()
-        shapes = self._record(ctypes.c_uint * 3 * 8, "shapes")
+        shapes = self._record(ctypes.c_uint * 3 * 32, "shapes")
         return [tuple(shapes[launch]) for launch in range(launches.value)]
+
+    def _allocate(self, device, size):
+        self.workspace = super()._allocate(device, size)
+        words = (ctypes.c_int64 * (size // 8)).from_address(self.workspace.data_ptr())
+        np.frombuffer(words, np.int64).fill(self.garbage)  # Not with PyTorch, whose ops some tests count.
+        return self.workspace
 
     def _guard(self, device):
         return contextlib.nullcontext()
 
     def _queue(self, device):
-        return self.device_index, 0, self.multiprocessors
+        return self.device_index, 0, self.multiprocessors, self.workspace_limit

@@ -10,13 +10,13 @@ import torch
 
 from benchmarks import cuda_instructions
 from benchmarks.cuda_instructions import H100_INSTRUCTIONS_PER_BYTE, LOGITS_PER_LANE, cuobjdump
-from mdm_kernels.backends._interface import Unavailable
+from mdm_kernels._core.kernels import Unavailable
 from tests.cuda import builds
 
 pytestmark = pytest.mark.toolchain
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
-KERNELS = 12
+KERNELS = 18
 FLOAT64 = ("DADD", "DMUL", "DFMA", "DSETP", "F2F")
 
 
@@ -133,10 +133,11 @@ def parameter_loads(ptx):
 
 def test_float64_arguments_stay_float64(extension, tmp_path):
     """Catches an option that is narrowed on its way into a kernel. Every target is compiled from the same structs."""
-    fields = ["Draw, law.top_p", "Draw, law.min_p", "Draw, law.noise_floor"]
+    fields = ["Draw, law.top_p.value", "Draw, law.min_p.value", "Draw, law.noise_floor"]
     fields += [f"Batch, temperature.{name}" for name in ("value", "boost", "rate")]
     prints = "".join(f'printf("%zu ", offsetof({field}));' for field in fields)
-    source = f'#include <cstdio>\n#include "cuda/batch.cuh"\nusing namespace mdm::cuda;\nint main() {{ {prints} }}'
+    namespaces = "using namespace mdm;\nusing namespace mdm::cuda;"
+    source = f'#include <cstdio>\n#include "cuda/batch.cuh"\n{namespaces}\nint main() {{ {prints} }}'
     (tmp_path / "offsets.cpp").write_text(source)
     flags = [*builds.HOST_FLAGS, f"-I{builds.CSRC}", "-O1", builds.EMULATOR / "scheduler.cpp"]
     builds.run(builds.compiler("g++"), *flags, tmp_path / "offsets.cpp", "-o", tmp_path / "offsets")
@@ -158,7 +159,7 @@ sys.path.insert(0, {str(extension.parent)!r})
 import _cuda_native
 print(_cuda_native.problem_with(0))
 try:
-    _cuda_native.random_words((0, 0, 1), (0, 0, 1, 0, 0), 0, 0, 1, 0)
+    _cuda_native.random_words((), (), None)
 except RuntimeError as error:
     print(error)
 """

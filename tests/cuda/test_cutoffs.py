@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from mdm_kernels.backends._interface import Law, Scores
-from tests.cuda.test_launch_shapes import assert_is_reference
+from mdm_kernels._core.kernels import Scores
+from mdm_kernels._core.law import Law
+from tests.cuda.calls import assert_is_reference
 from tests.rows import DTYPES, rng
 
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}

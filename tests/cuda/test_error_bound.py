@@ -1,35 +1,27 @@
 """The bounds of docs/cuda.md, held against the summaries that the float32 scan leaves in its workspace."""
 
-import ctypes
 import math
-import types
 
-import numpy as np
 import pytest
 import torch
 
-from mdm_kernels.backends import _reference
-from mdm_kernels.backends._interface import MAX_ROWS, Law, Rows, Scores, Stream
+from mdm_kernels._core.kernels import Request, Rows
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import RngKeys
+from mdm_kernels.backends._reference import philox
 from tests.rows import mixed_logits, mixed_weights, rng
 
-STREAM = Stream(3, None, MAX_ROWS, 0)
+KEYS = RngKeys(3)
 TILE = 1024
 ULP = 2.0**-24
 
 
-def summaries(emulated, values, law, uniforms=None, exact=False):
+def summaries(emulated, values, law, **request):
     """The `top` and the `key` of each tile, both [rows, tiles], as the last kernel left them."""
-    backend, seen = emulated(), []
-    native = backend._native
-
-    def draw(*arguments):
-        native.draw(*arguments)
-        seen.append(ctypes.string_at(*arguments[-1][-2:]))
-
-    backend._native = types.SimpleNamespace(draw=draw, workspace_per_row=native.workspace_per_row)
-    backend.draw(Rows(values, len(values)), law, STREAM, uniforms, Scores.NONE, exact)
+    backend = emulated()
+    backend.draw(Rows(values, len(values)), law, KEYS, Request(**request))
     shape = len(values), -(-values.shape[1] // TILE), 4
-    table = torch.from_numpy(np.frombuffer(seen[0], count=math.prod(shape)).reshape(shape).copy())
+    table = backend.workspace.view(torch.float64)[: math.prod(shape)].view(shape)
     return table[..., 0], table[..., 1]
 
 
@@ -49,7 +41,7 @@ def test_a_tile_sum_is_within_its_bound_and_comes_near_it(emulated, temperature,
     mass = torch.softmax(logits.double()[0] / temperature, 0)
     middle_of_a_token = (mass.cumsum(0) - mass / 2)[mass.argmax()]
     # This u is certain, so no redo replaces the float32 sums.
-    _, sums = summaries(emulated, logits, Law(temperature=temperature), middle_of_a_token[None])
+    _, sums = summaries(emulated, logits, Law(temperature=temperature), uniforms=middle_of_a_token[None])
     exponents = logits.double().view(-1, TILE) * (math.log2(math.e) / temperature)
     ratios = sums[0] / (exponents - exponents.amax(1, keepdim=True).round()).exp2().sum(1)
     errors = (ratios / ratios.log2().round().exp2() - 1).abs()  # Frames differ by powers of two.
@@ -59,7 +51,7 @@ def test_a_tile_sum_is_within_its_bound_and_comes_near_it(emulated, temperature,
 def test_few_rows_are_redone(emulated):
     """Catches a bound so loose that float64 does the bulk. The derivation predicts 3.2% of these rows."""
     logits = torch.randn(50258, generator=rng()).mul(0.3).bfloat16().expand(200, -1)
-    _, exact = summaries(emulated, logits[:1], Law(), exact=True)
+    _, exact = summaries(emulated, logits[:1], Law(), force_float64=True)
     redone = (summaries(emulated, logits, Law())[1] == exact).all(1)
     assert 1 <= redone.sum() <= 14
 
@@ -73,7 +65,7 @@ def test_a_race_bound_is_above_every_score_of_its_tile(emulated, weights, temper
     law = Law(weights=weights, temperature=temperature, gumbel=True, noise_floor=noise_floor)
     tops, bounds = summaries(emulated, values, law)
     levels, tops = (values.double().log(), tops.log()) if weights else (values.double(), tops)
-    noise = (_reference._exponentials(STREAM, torch.arange(7), 0, 24 * TILE) + noise_floor).log()
+    noise = (philox.exponentials(KEYS, torch.arange(7), 0, 24 * TILE) + noise_floor).log()
     scores = ((levels.view(7, -1, TILE) - tops[..., None]) / temperature - noise.view(7, -1, TILE)).amax(-1)
     looseness = (bounds * math.log(2) - scores)[tops > -math.inf]
     assert looseness.min() > 0
@@ -87,7 +79,7 @@ def test_a_race_bound_holds_for_logits_far_from_zero(emulated, offset, temperatu
     """Catches x c rounded to nearest or the top taken off inexactly, and a product that overflows into the bound."""
     values = (offset + temperature * torch.randn(7, 24 * TILE, dtype=torch.float64, generator=rng())).float()
     tops, bounds = summaries(emulated, values, Law(temperature=temperature, gumbel=True))
-    noise = _reference._exponentials(STREAM, torch.arange(7), 0, 24 * TILE).log().view(7, -1, TILE)
+    noise = philox.exponentials(KEYS, torch.arange(7), 0, 24 * TILE).log().view(7, -1, TILE)
     scores = ((values.double().view(7, -1, TILE) - tops[..., None]) / temperature - noise).amax(-1)
     assert (bounds * math.log(2) > scores).all()
     assert bounds.isfinite().all()

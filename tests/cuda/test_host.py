@@ -10,11 +10,26 @@ from unittest import mock
 import pytest
 import torch
 
-from mdm_kernels.backends import _cuda
-from mdm_kernels.backends._interface import MAX_ROWS, Law, Purpose, Rows, Scores, Stream, Unavailable
+from mdm_kernels._core.kernels import Choice, Remask, Request, Rows, Rule, Toss, Unavailable, Window
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels.backends import _cuda, _native
+from tests.cuda.calls import draw
 
 NATIVE = "mdm_kernels.backends._cuda_native"
-STREAM = Stream(0, None, MAX_ROWS, 0)
+KEYS = RngKeys(0)
+KERNELS = ("draw", "select", "choose", "toss", "random_words")
+
+
+def call_each_kernel(backend):
+    x = torch.zeros(2, 3, dtype=torch.int64)
+    rows = Rows(torch.zeros(2, 3, 5), 6)
+    rates = torch.ones(2, dtype=torch.float64)
+    backend.draw(rows, Law(), KEYS, Request())
+    backend.select(rows, Law(), KEYS, Request(), Rule(), Window(3, 1), None)
+    backend.choose(Choice(x, 0, 1, 1), KEYS)
+    backend.toss(Toss(x, 0, rates, rates, Remask.NEVER, 0.0, None), KEYS)
+    backend.random_words(KEYS, Purpose.COIN, x[0])
 
 
 @pytest.fixture
@@ -51,6 +66,16 @@ def test_a_missing_module_is_a_reason_not_a_crash(monkeypatch):
         _cuda.Cuda()
 
 
+def test_a_module_from_an_older_install_is_refused_by_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, NATIVE, types.SimpleNamespace(draw=print, choose=print, random_words=print))
+    with pytest.raises(Unavailable, match=f"{NATIVE} is out of date: install"):
+        _cuda.Cuda()
+
+
+def test_the_module_reads_records_as_the_cpu_module_does(emulated):
+    assert emulated()._native.field_names() == pytest.importorskip("mdm_kernels.backends._cpu_native").field_names()
+
+
 def test_a_device_without_code_is_refused_with_the_cure(two_gpus):
     backend, _ = two_gpus
     assert backend.problem_with(torch.device("cuda")) is None
@@ -62,7 +87,7 @@ def test_a_device_without_code_is_refused_with_the_cure(two_gpus):
 
 
 def test_the_queue_is_that_of_the_tensor_and_not_of_the_current_device(two_gpus):
-    assert two_gpus[0]._queue(torch.device("cuda:1")) == (1, 1001, 40)
+    assert two_gpus[0]._queue(torch.device("cuda:1")) == (1, 1001, 40, _cuda.Cuda.workspace_limit)
 
 
 def test_pytorch_still_declares_the_private_call_that_gives_the_stream():
@@ -81,11 +106,11 @@ def test_only_another_device_is_entered(two_gpus):
 @pytest.mark.parametrize("vocabulary", [9, 300])
 def test_one_run_of_excluded_ids_needs_no_list(emulated, monkeypatch, vocabulary, exclude, uploads):
     """Catches a copy to the device on every step for the mask alone, and a gap that is taken for a run."""
-    spy = mock.Mock(wraps=_cuda.excluded_ids)
-    monkeypatch.setattr(_cuda, "excluded_ids", spy)
+    spy = mock.Mock(wraps=_native.id_list)
+    monkeypatch.setattr(_native, "id_list", spy)
     logits = torch.zeros(1, vocabulary)
     logits[0, 4:8] = torch.arange(1.0, 5.0)
-    drawn = emulated().draw(Rows(logits, 1), Law(temperature=0.0, exclude=exclude), STREAM, None, Scores.NONE, False)
+    drawn = draw(emulated(), logits, Law(temperature=0.0, exclude=exclude))
     assert drawn.tokens.tolist() == [max({4, 5, 6, 7} - set(exclude))]
     assert spy.call_count == uploads
 
@@ -97,27 +122,21 @@ def test_every_launch_is_inside_the_device_guard(two_gpus):
     def launch(*_):
         launches.append(list(entered))
 
-    backend._native = types.SimpleNamespace(draw=launch, choose=launch, random_words=launch, workspace_per_row=int)
-    x, logits = torch.zeros(2, 3, dtype=torch.int64), torch.zeros(2, 3, 5)
-    backend.draw(Rows(logits, 6), Law(), STREAM, None, Scores.NONE, False)
-    backend.random_words(STREAM, Purpose.COIN, x[0])
-    backend.choose(x, 0, None, 1, STREAM)
-    backend.first_hitting_step(x, logits, 0, None, 1, Law(), STREAM)
-    assert launches == [[x.device]] * 5
+    backend._native = types.SimpleNamespace(**dict.fromkeys(KERNELS, launch))
+    call_each_kernel(backend)
+    assert launches == [[torch.device("cpu")]] * len(KERNELS)
 
 
 def test_the_device_is_set_only_when_it_differs(emulated):
     """Each thread has a current device of its own, so a record of the last one set, kept for all, would be wrong."""
     backend = emulated()
-    x = torch.zeros(1, 3, dtype=torch.int64)
 
     def changes_on(*devices):
         before = backend.device_changes()
         for device in devices:
             backend.device_index = device
             assert backend._native.problem_with(device) == ""
-            backend.first_hitting_step(x, torch.zeros(1, 3, 5), 0, None, 1, Law(), STREAM)
-            backend.random_words(STREAM, Purpose.COIN, x[0])
+            call_each_kernel(backend)
         return backend.device_changes() - before
 
     def on_a_new_thread(*devices):
@@ -129,13 +148,13 @@ def test_the_device_is_set_only_when_it_differs(emulated):
     assert on_a_new_thread(1) == 1
     backend.device_index = 2
     with pytest.raises(RuntimeError, match="cannot select the CUDA device: invalid device ordinal"):
-        backend.random_words(STREAM, Purpose.COIN, x[0])
+        call_each_kernel(backend)
 
 
 def test_a_failed_launch_raises_and_the_next_one_works(emulated):
     """A tensor that starts in the middle of an element faults, here as on a GPU."""
     odd = torch.frombuffer(bytearray(41), dtype=torch.float32, offset=1).view(1, 10)
     with pytest.raises(RuntimeError, match="cannot launch a CUDA kernel: misaligned address"):
-        emulated().draw(Rows(odd, 1), Law(), STREAM, None, Scores.NONE, False)
-    drawn = emulated().draw(Rows(odd.clone(), 1), Law(temperature=0.0), STREAM, None, Scores.NONE, False)
+        draw(emulated(), odd, Law())
+    drawn = draw(emulated(), odd.clone(), Law(temperature=0.0))
     assert drawn.tokens.tolist() == [0]

@@ -4,11 +4,12 @@ import re
 
 import pytest
 
-from mdm_kernels.backends._interface import Unavailable
+from mdm_kernels._core.kernels import Unavailable
 from tests.cuda import builds
 
 pytestmark = pytest.mark.toolchain
 
+LOADED = ("uint8_t", "uint16_t", "uint32_t", "uint64_t", "float", "double", "uint4")
 #: Each intrinsic, called as the kernels call it -> its type in CUDA 12.4 to 13.5, on x86-64 and aarch64.
 RESULTS = {
     "__any_sync(0u, 1)": "int",
@@ -26,7 +27,7 @@ RESULTS = {
     "__syncwarp()": "void",
     "::min(0, 0u)": "unsigned",
     "::max(0, 0u)": "unsigned",
-    **{f"__ldg(static_cast<const {kind}*>(nullptr))": kind for kind in ("uint16_t", "int", "float", "double", "uint4")},
+    **{f"__ldg(static_cast<const {kind}*>(nullptr))": kind for kind in LOADED},
     **{
         f"{name}(0u, {kind}{{}}, 1, 8)": kind
         for name in ("__shfl_sync", "__shfl_up_sync", "__shfl_xor_sync")
@@ -79,6 +80,12 @@ def test_this_toolkit_has_those_types(tmp_path):
 
 def test_the_emulator_has_those_types(tmp_path):
     emulate(tmp_path, have_types(RESULTS))
+
+
+def test_the_shared_headers_get_the_emulators_last_bit_errors(tmp_path):
+    """Without them, no emulated test could show that a result does not rest on the host's exp, log or pow."""
+    same = "mdm::library_exp(x) == exp(x) || mdm::library_log(x) == log(x) || mdm::library_pow(x, x) == pow(x, x)"
+    emulate(tmp_path, f"volatile double x = 0.3;\nreturn {same};")
 
 
 @pytest.mark.parametrize("kind", TOOLKITS)

@@ -1,39 +1,27 @@
 """Shapes that the conformance suite's small inputs do not reach, reached by shrinking the emulated GPU."""
 
-import ctypes
 import functools
 import math
 import random
-import types
 
 import pytest
 import torch
 
-import mdm_kernels as mk
-from mdm_kernels.backends._interface import MAX_ROWS, MAX_VOCABULARY, Law, Rows, Scores, Stream
-from tests.rows import DTYPES, assert_scores_close, mixed_logits, mixed_weights, rng
+from mdm_kernels._core.kernels import Choice, Remask, Scores, Toss
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.limits import MAX_VOCABULARY
+from mdm_kernels.backends import _native
+from tests.cuda.calls import KEYS, assert_is_reference, draw
+from tests.rows import DTYPES, f64, mixed_logits, mixed_weights, packed, rng
 from tests.targets import REFERENCE
 
-STREAM = Stream(5, None, MAX_ROWS, 1)
 LAWS = [Law(temperature=0.9), Law(gumbel=True, exclude=(3, 4)), Law(top_k=300, top_p=0.87), Law(temperature=0.0)]
-
-
-def draw(backend, values, law, scores=Scores.RAW, picks=None, uniforms=None):
-    rows = Rows(values, len(values if picks is None else picks), picks)
-    return backend.draw(rows, law, STREAM, uniforms, scores, False)
-
-
-def assert_is_reference(backend, values, law, scores=Scores.RAW, **more):
-    actual, expected = (draw(kernels, values, law, scores, **more) for kernels in (backend, REFERENCE.kernels))
-    assert actual.tokens.tolist() == expected.tokens.tolist()
-    if scores:
-        assert_scores_close(mk.Draw(actual.tokens, *actual.scores), mk.Draw(expected.tokens, *expected.scores))
-    return actual
 
 
 def assert_same_bits(first, second):
     assert torch.equal(first.tokens, second.tokens)
-    torch.testing.assert_close(first.scores, second.scores, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(first.table, second.table, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("law", LAWS, ids=list("abcd"))
@@ -59,68 +47,79 @@ def test_no_bit_depends_on_alignment(emulated, dtype, vocabulary):
             assert_same_bits(draw(emulated(), view, law), expected)
 
 
+@pytest.mark.parametrize("vocabulary", [100, 3101])
+def test_no_bit_depends_on_the_alignment_or_the_form_of_a_mask(emulated, vocabulary):
+    """Catches a wrong shift for any offset in an 8-byte word, and a flag that counts only if its byte is 1."""
+    allowed = torch.rand(2, vocabulary, generator=rng()) < 0.5
+    logits = mixed_logits(2, vocabulary).masked_fill(~allowed, math.nan)
+    expected = assert_is_reference(emulated(), logits, Law(allowed=packed(allowed)))
+    flags = allowed * torch.randint(1, 256, allowed.shape, dtype=torch.uint8, generator=rng(1))
+    for offset in range(8):
+        view = torch.ones(2, 3200, dtype=torch.uint8)[:, offset : offset + vocabulary].copy_(flags)
+        assert_same_bits(draw(emulated(), logits, Law(allowed=view.view(torch.bool))), expected)
+
+
 @pytest.mark.parametrize("law", LAWS, ids=list("abcd"))
 @pytest.mark.parametrize("vocabulary", [40, 2100])
 def test_a_few_rows_among_many_that_are_skipped(emulated, law, vocabulary):
     """Catches a row that is lost, or a result left unwritten, when a warp tests several rounds of 32 items."""
-    picks = torch.full((3000,), -1)
-    picks[[0, 31, 32, 777, 2048, 2999]] = torch.arange(6)
+    places = torch.full((3000,), -1)
+    places[[0, 31, 32, 777, 2048, 2999]] = torch.arange(6)
     law = law._replace(top_k=min(law.top_k, 30))
-    assert_is_reference(emulated(1), mixed_logits(6, vocabulary), law, picks=picks)
+    assert_is_reference(emulated(1), mixed_logits(6, vocabulary), law, places=places)
 
 
-def dirtied(backend, fill):
-    """Make `backend` find `fill` in its workspace and results. Returns a list that gets each workspace's size."""
-    native, sizes = backend._native, []
+class TorchWithGarbage:
+    """`torch`, but a new result holds `fill` in each 8 bytes."""
 
-    def launch(queue, rows, law, stream, rest):
-        size, (tokens, table, _, workspace, room) = rows[3], rest[3:]
-        for address, words in [(tokens, size), (table, 3 * size), (workspace, room // 8)]:
-            if address:
-                torch.frombuffer((ctypes.c_int64 * words).from_address(address), dtype=torch.int64).fill_(fill)
-        sizes.append(room)
-        native.draw(queue, rows, law, stream, rest)
+    def __init__(self, fill):
+        self.fill = fill
 
-    backend._native = types.SimpleNamespace(draw=launch, workspace_per_row=native.workspace_per_row)
-    return sizes
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+    def empty(self, *shape, dtype, device):
+        return torch.full(shape, self.fill, device=device).view(dtype)
 
 
 @pytest.mark.parametrize("fill", [-2, 0x7FE0 << 48], ids=["undecided or NaN", "huge"])
 @pytest.mark.parametrize("law", LAWS, ids=list("abcd"))
-def test_nothing_is_read_before_it_is_written(emulated, law, fill):
+def test_nothing_is_read_before_it_is_written(emulated, monkeypatch, law, fill):
     """Catches a kernel that counts on fresh memory, as the host's often is and PyTorch's GPU allocator's is not."""
     backend, logits = emulated(), mixed_logits(5, 2100)
     logits[1, 7], logits[2], logits[3, 1024:] = math.nan, -math.inf, -math.inf
-    dirtied(backend, fill)
+    backend.garbage = fill
+    monkeypatch.setattr(_native, "torch", TorchWithGarbage(fill))
     for values in [logits, logits.double()]:
-        assert_is_reference(backend, values, law, picks=torch.tensor([0, -1, 1, 2, 3, -1, 4]))
+        assert_is_reference(backend, values, law, places=torch.tensor([0, -1, 1, 2, 3, -1, 4]))
 
 
 def test_the_workspace_keeps_to_its_cap_at_the_largest_vocabulary(emulated):
     """Catches a workspace that is sized for every row, which here would be 2 MiB for each."""
     backend = emulated(1)
-    sizes = dirtied(backend, -2)
-    drawn = draw(backend, torch.zeros(1, 1).expand(1, MAX_VOCABULARY), Law(), picks=torch.full((40,), -1))
+    drawn = draw(backend, torch.zeros(1, 1).expand(1, MAX_VOCABULARY), Law(), places=torch.full((40,), -1))
     assert drawn.tokens.tolist() == [-1] * 40
-    assert 0 < sizes[0] <= backend.workspace_limit
+    assert 0 < len(backend.workspace) <= backend.workspace_limit
 
 
 @pytest.mark.parametrize("vocabulary", [8, 9, 16, 17, 32, 64, 65, 128, 129, 256])
 def test_every_team_width(emulated, vocabulary):
-    """Catches a shuffle that crosses into the next team, or a team that follows its neighbour's temperature."""
-    temperatures = torch.tensor([1.0, 0.0, 0.5]).double().repeat(15)
+    """Catches a shuffle that crosses into the next team, or a team that follows its neighbour's options."""
+    temperatures = PerRow(f64(1.0, 0.0, 0.5).repeat(15), 1)
+    mixed = Law(top_k=PerRow(torch.arange(45) % 4, 1), top_p=PerRow(f64(1, 0.6, 0.9, 1, 0).repeat(9), 1))
     logits = mixed_logits(45, vocabulary)
     logits[7, 0] = math.nan
-    for law in [Law(), Law(gumbel=True, top_k=5, top_p=0.77), Law(top_p=0.77, drop_crossing=True)]:
-        assert_is_reference(emulated(1), logits, law._replace(temperatures=temperatures), Scores.PROCESSED)
+    for law in [Law(), Law(gumbel=True, top_k=5, top_p=0.77), Law(top_p=0.77, drop_crossing=True), mixed]:
+        for scores in [Scores.PROCESSED, Scores.FILTERED]:
+            assert_is_reference(emulated(1), logits, law._replace(temperature=temperatures), scores)
 
 
 @pytest.mark.parametrize("tiles", range(1, 13))
 def test_a_draw_from_long_rows_is_resident_at_once_on_a_t4(emulated, tiles):
     """These grids are sized to stay on the GPU together. A T4's multiprocessor holds the least of any target's."""
     backend, logits = emulated(1), mixed_logits(20, 1024 * tiles, torch.bfloat16)
-    for law, picks in [(Law(top_p=0.9), None), (Law(top_k=5, gumbel=True), torch.arange(20))]:
-        shapes = backend.shapes_of(functools.partial(draw, backend, logits, law, picks=picks))
+    for law, places in [(Law(top_p=0.9), None), (Law(top_k=5, gumbel=True), torch.arange(20))]:
+        shapes = backend.shapes_of(functools.partial(draw, backend, logits, law, places=places))
         assert len(shapes) >= 5
         for blocks, threads, shared_bytes in shapes:
             assert blocks <= 16
@@ -148,17 +147,25 @@ def test_offsets_past_32_bits(emulated):
     logits = buffer.as_strided((2, vocabulary), (stride, 1)).copy_(mixed_logits(2, vocabulary))
     assert_is_reference(emulated(), logits, Law())
     assert_is_reference(emulated(), logits.T[:5], Law(gumbel=True))
-    x = torch.full((2, 1), vocabulary)
-    arguments = x, logits[:, None], vocabulary, None, 1, Law(), STREAM
-    assert torch.equal(emulated().first_hitting_step(*arguments).x, REFERENCE.kernels.first_hitting_step(*arguments).x)
+    allowed = buffer.view(torch.bool).as_strided((2, vocabulary), (stride + 2**30, 1), 4000)
+    allowed.copy_(torch.rand(2, vocabulary, generator=rng()) < 0.5)
+    assert_is_reference(emulated(), logits, Law(allowed=allowed))
 
 
 @pytest.mark.parametrize(("batch", "length", "width"), [(70, 20, 20), (3, 1500, 1200)])
 def test_choosing_in_several_rounds(emulated, batch, length, width):
     """More sequences than blocks, and more slots than threads."""
     x = (torch.rand(batch, length, generator=rng()) < 0.9).long()
-    expected = REFERENCE.kernels.choose(x, 1, None, width, STREAM)
-    assert torch.equal(emulated(1).choose(x, 1, None, width, STREAM), expected)
+    choice = Choice(x, 1, width, width)
+    assert torch.equal(emulated(1).choose(choice, KEYS), REFERENCE.kernels.choose(choice, KEYS))
+
+
+def test_more_tosses_than_the_grid_has_threads(emulated):
+    x = (torch.rand(3, 1501, generator=rng()) < 0.5).long()
+    toss = Toss(x, 1, f64(0.9, 0.5, 0.3), f64(0.5, 0.4, 0.0), Remask.RESCALE, 0.5, None)
+    own = toss._replace(x=x.clone())
+    assert torch.equal(emulated(1).toss(own, KEYS), REFERENCE.kernels.toss(toss, KEYS))
+    assert torch.equal(own.x, toss.x)
 
 
 def random_case(seed):
@@ -179,6 +186,12 @@ def random_case(seed):
         gumbel=pick([False, True]),
         noise_floor=pick([0.0, 0.0, 6e-8, 0.37]),
     )
+    allowed = torch.rand(values.shape, generator=rng(seed)) < 0.7
+    law = law._replace(allowed=pick([None, None, allowed, packed(allowed)]))
+    for field, others in {"temperature": [0.0, 1.0], "top_k": [0, 3], "top_p": [1.0, 0.7], "min_p": [0.0, 0.1]}.items():
+        if pick([False, False, True]):
+            each = [pick([getattr(law, field), *others]) for _ in values]
+            law = law._replace(**{field: PerRow(torch.tensor(each) if field == "top_k" else f64(*each), 1)})
     return values, law, Scores.NONE if weights else pick(list(Scores))
 
 

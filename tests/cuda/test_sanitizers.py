@@ -1,7 +1,8 @@
 """The kernels are clean under ASan, UBSan and TSan, and the same runs catch faults that are planted in them.
 
 To compile once for each sanitizer, a copy of the source holds every fault behind a switch that the environment sets.
-With no switch set, the copy does what the source does.
+With no switch set, the copy does what the source does. A fault replaces the value that is assigned on a line that
+ends in `// Fault site: <name>`.
 """
 
 import os
@@ -11,32 +12,45 @@ import subprocess
 
 import pytest
 
-from mdm_kernels.backends._interface import Unavailable
+from mdm_kernels._core.kernels import Unavailable
 from tests.cuda import builds
 
 pytestmark = pytest.mark.toolchain
 
-#: name -> (file, expression, what replaces it, what must be reported)
+DRIVER = builds.EMULATOR.with_name("driver")
+OUT_OF_STEP = "the lanes of a warp wait at different places"
+
+#: name -> (site, the wrong value with {} for the right one, what must be reported)
 FAULTS = {
-    "wide load past the row": ("row.cuh", "to > dense_bytes_", "to > dense_bytes_ + 16", "AddressSanitizer"),
-    "wide load before the row": ("row.cuh", "from < 0", "false", "AddressSanitizer"),
-    "single load past the row": ("row.cuh", "first + k < rows_.vocabulary", "true", "AddressSanitizer"),
-    "prefetch past the row": ("row.cuh", "offset + 32 * bytes_ > dense_bytes_", "false", "AddressSanitizer"),
-    "skipped row read": ("row.cuh", "rows.index[n] >= 0", "true", "AddressSanitizer"),
-    "shared memory too small": ("cutoff.cuh", "(threads + 1)", "threads", "AddressSanitizer"),
-    "no room for cutoffs": ("launch.cu", "sizeof(double)", "0", "AddressSanitizer"),
-    "alignment assumed": ("row.cuh", "reinterpret_cast<uintptr_t>(data_) % 16", "0", "misaligned address"),
-    "shuffle in a divergent branch": (
-        "packed.cuh",
-        "__any_sync(kAllLanes, live)",
-        "live",
-        "the lanes of a warp wait at different places",
-    ),
-    "margin too thin": ("decide.cuh", "kSumError", "kSumError / 20", "wrong token"),
-    "top-p margin too thin": ("cutoff.cuh", "kWeightError", "kWeightError / 20", "wrong token"),
-    "lead of zero forgotten": ("race.cuh", "1u << j", "0u", "wrong token"),
+    "wide load past the row": ("load_end", "{} - 16", "AddressSanitizer"),
+    "wide load before the row": ("load_start", "max({}, 0)", "AddressSanitizer"),
+    "single load past the row": ("token_exists", "true", "AddressSanitizer"),
+    "prefetch past the row": ("prefetch_end", "0", "AddressSanitizer"),
+    "skipped row read": ("skipped", "false", "AddressSanitizer"),
+    "shared memory too small": ("room_for_totals", "{} - 1", "AddressSanitizer"),
+    "no room for cutoffs": ("room_for_cutoff", "0", "AddressSanitizer"),
+    "alignment assumed": ("skew", "0", "misaligned address"),
+    "shuffle in a divergent branch": ("any_live", "live", OUT_OF_STEP),
+    "margin too thin": ("edge_error", "{} / 20", "wrong token"),
+    "top-p margin too thin": ("top_p_error", "{} / 20", "wrong token"),
+    "lead of zero forgotten": ("unbounded_groups", "0u", "wrong token"),
+    "packed mask read past its row": ("mask_byte_exists", "true", "AddressSanitizer"),
+    "mask read past its row": ("mask_load_end", "{} - 8", "AddressSanitizer"),
+    "mask's alignment assumed": ("mask_skew", "0", "misaligned address"),
+    "one team searches alone": ("teams_in_step", "own_.top_k > 0", OUT_OF_STEP),
+    "undecided row written on the canvas": ("is_final", "true", "wrong canvas"),
+    "no float64 redo of near ties": ("may_doubt", "false", "wrong outcome"),
+    "limit never in doubt": ("most_revealed", "fewest", "wrong outcome"),
+    "sum of entropies never in doubt": ("sum_in_doubt", "false", "wrong outcome"),
+    "redo with another batch's tops": ("workspace_intact", "true", "AddressSanitizer"),
+    "no room to sort": ("room_to_sort", "{} - 1", "AddressSanitizer"),
+    "sort past the last candidate": ("partner_exists", "true", "AddressSanitizer"),
+    "ties not to the left": ("ranked_by_tag", "!same_tier(front, back)", "wrong outcome"),
+    "last ids ranked with the others": ("ranked_by_tag", "front_key == back_key", "wrong outcome"),
+    "entropy of earlier rounds forgotten": ("spent_so_far", "costs.total", "wrong outcome"),
 }
 
+SITE = re.compile(r"(?<= = )(.*);( +// Fault site: (\w+))$", re.MULTILINE)
 BARRIER = re.compile(r"__sync(?:threads|warp)\(\)")
 #: Every barrier in the source. Each one is a fault too, by its absence.
 BARRIERS = [
@@ -60,10 +74,17 @@ def plant(folder):
         lines = (folder / name).read_text().splitlines()
         lines[int(number) - 1] = BARRIER.sub(rf'(PLANTED("{barrier}") ? void() : \g<0>)', lines[int(number) - 1])
         (folder / name).write_text("\n".join(lines))
-    for fault, (name, right, wrong, _) in FAULTS.items():
-        text = (folder / name).read_text()
-        assert text.count(right) == 1, f"{name} no longer has one `{right}`: update FAULTS"
-        (folder / name).write_text(text.replace(right, f'(PLANTED("{fault}") ? ({wrong}) : ({right}))'))
+    for path in folder.iterdir():
+        path.write_text(SITE.sub(switched, path.read_text()))
+
+
+def switched(match):
+    right, comment, name = match.groups()
+    value = f"({right})"
+    for fault, (site, wrong, _) in FAULTS.items():
+        if site == name:
+            value = f'PLANTED("{fault}") ? ({wrong.format(f"({right})")}) : {value}'
+    return f"{value};{comment}"
 
 
 def driver(sanitizers, *defines):
@@ -86,10 +107,10 @@ def driver(sanitizers, *defines):
         plant(folder / "cuda")
         (folder / "switch.h").write_text(SWITCH)
         builds.run(compiler, "-O1", "-c", builds.EMULATOR / "scheduler.cpp", "-o", folder / "scheduler.o")
-        units = [folder / "scheduler.o", builds.EMULATOR / "driver.cpp", "-xc++", folder / "cuda/launch.cu"]
-        builds.run(compiler, *flags, f"-I{folder}", "-include", folder / "switch.h", *units, "-o", folder / "driver")
+        units = [folder / "scheduler.o", DRIVER / "main.cpp", *builds.kernel_units(folder)]
+        builds.run(compiler, *flags, "-include", folder / "switch.h", *units, "-o", folder / "driver")
 
-    inputs = [*builds.sources(builds.EMULATOR), flags, FAULTS, SWITCH]
+    inputs = [*builds.sources(builds.EMULATOR, DRIVER), flags, FAULTS, SWITCH]
     program = builds.cached(f"cuda-{sanitizers.partition(',')[0]}", inputs, build) / "driver"
 
     def run(fault=None):
@@ -111,6 +132,11 @@ def asan():
 @pytest.fixture(scope="module")
 def tsan():
     return driver("thread")
+
+
+def test_the_sites_in_the_source_are_those_of_the_faults():
+    sites = [name for path in builds.sources() for *_, name in SITE.findall(path.read_text())]
+    assert sorted(sites) == sorted({site for site, *_ in FAULTS.values()})
 
 
 def test_no_bad_access_or_overflow(asan):

@@ -1,5 +1,6 @@
 """`distributed.generate` against `generate` in one process."""
 
+import dataclasses
 import math
 import os
 import subprocess
@@ -97,11 +98,56 @@ def gives_nan(x, t):
         ({2: {"x": prompts(7)[::-1]}}, ValueError, "x must be the same on every rank"),
         ({1: {"seed": 5}}, ValueError, "seed must be the same on every rank"),
         ({1: {"sampler": mk.Ancestral(2)}}, ValueError, "sampler must be the same on every rank"),
+        ({1: {"check": False}}, ValueError, "check must be the same on every rank"),
     ],
 )
 def test_an_error_on_one_rank_raises_on_all_and_leaves_the_group_usable(cluster, overrides, kind, text):
     assert_all_raise(cluster.outcomes(generate, prompts(7), overrides, seed=4), kind, text)
     assert_equal(cluster.results(generate, prompts(2), seed=4), alone(prompts(2), seed=4))
+
+
+class Power(mk.schedules.Schedule):
+    def __init__(self, power):
+        self.inner = mk.schedules.Polynomial(power)
+
+    def mask_rate(self, t):
+        return self.inner.mask_rate(t)
+
+    def time_at(self, rate):
+        return self.inner.time_at(rate)
+
+    def derivative(self, t):
+        return self.inner.derivative(t)
+
+
+@dataclasses.dataclass(frozen=True)
+class Own(mk.samplers.Sampler):
+    steps: int
+
+    def decode(self, run):
+        mk.FirstHitting(self.steps).decode(run)
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "other"), [("pad_id", -1, 0), ("schedule", Power(2), Power(3)), ("sampler", Own(2), Own(3))]
+)
+def test_ranks_that_differ_in_what_x_does_not_show_are_refused(cluster, name, usual, other):
+    outcomes = cluster.outcomes(generate, torch.full((3, 4), MASK), {1: {name: other}}, seed=4, **{name: usual})
+    assert_all_raise(outcomes, ValueError, f"{name} must be the same on every rank")
+
+
+def test_a_default_that_is_spelled_out_is_no_difference(cluster):
+    spelled = {"guidance": 0.0, "shift_logits": False, "sampler": mk.FirstHitting(), "schedule": mk.schedules.Linear(0)}
+    spelled |= {"scores": "processed", "pad_id": -1, "top_k": 0, "temperature": 1, "check": True}
+    assert_equal(cluster.results(generate, prompts(5), {1: spelled}, seed=4), alone(prompts(5), seed=4))
+
+
+def test_options_for_each_sequence_go_with_it_to_its_rank(cluster):
+    x, generator = torch.full((5, 4), MASK), torch.Generator().manual_seed(0)
+    width = denoiser(x, torch.zeros(5)).shape[-1]
+    allowed = (torch.rand(5, 1, width, generator=generator) < 0.6) | (torch.arange(width) == 0)
+    options = {"allowed": allowed, "bias": torch.randn(4, width, generator=generator), "top_k": [1, 0, 2, 3, 0]}
+    assert_equal(cluster.results(generate, x, seed=4, **options), alone(x, seed=4, **options))
 
 
 def test_a_launch_without_a_process_group_is_refused(monkeypatch):

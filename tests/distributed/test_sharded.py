@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 
 import mdm_kernels as mk
-from mdm_kernels._options import resolve
-from mdm_kernels._rowset import whole
-from mdm_kernels.backends._interface import Purpose
+from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels.backends._reference import philox
 from tests.distributed.cluster import assert_all_raise
 
 each_method = pytest.mark.parametrize("method", ["inverse_cdf", "gumbel"])
@@ -47,6 +46,9 @@ OPTIONS = {
     "exclude a whole shard": {"exclude": list(range(5, 11))},
     "where": {"where": noise(4, 50) > 0},
     "seeds": {"seed": torch.tensor([9, 9, 2, -1])},
+    "allowed": {"allowed": (noise(4, 1, 30) > 0.3) | (torch.arange(30) == 12)},
+    "a bitmask": {"allowed": torch.tensor([0b10_0100_0000_0001_1000_0110_0010], dtype=torch.int32)},
+    "bias": {"bias": 2 * noise(50, 30), "offset": torch.tensor(3)},
     "reference": {"backend": "reference"},
 }
 
@@ -56,6 +58,23 @@ OPTIONS = {
 def test_options_mean_what_they_do_unsharded(cluster, method, options):
     # Rounded, so that greedy rows tie across shards.
     assert_unsharded(cluster, noise(4, 50, 30).round().bfloat16(), (5, 6, 19), **{"seed": 1, **options}, method=method)
+
+
+def with_a_dtensor(rank):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    logits = DTensor.from_local(noise(1, 2, 4), init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(2)])
+    messages = []
+    for call in (mk.sample, mk.distributed.sample_sharded, lambda y: mk.generate(lambda x, t: y, [[0, 9]], mask_id=9)):
+        with pytest.raises(TypeError) as error:
+            call(logits)
+        messages.append(str(error.value))
+    return messages
+
+
+def test_a_dtensor_is_told_what_to_pass(cluster):
+    for messages in cluster.results(with_a_dtensor):
+        assert all("is a DTensor: pass its .full_tensor()" in message for message in messages)
 
 
 def test_the_cap_joins_the_race_between_shards(cluster):
@@ -73,7 +92,7 @@ def test_extreme_levels_keep_the_shards_masses(cluster, method, shift, temperatu
 def test_a_target_a_hair_from_the_edge_between_shards(cluster):
     """Catches a shard's mass that is only as good as float32."""
     logits, side = noise(64, 900), torch.arange(64) % 2 == 0
-    u = whole(logits, resolve({"seed": 5}, (64,), logits.device)).uniforms(Purpose.INVERSE_CDF)
+    u = philox.uniforms(RngKeys(5), Purpose.INVERSE_CDF, torch.arange(64))
     wanted = logits[:, 300:].double().exp().sum(1) * u / (1 - u) * (1 + torch.where(side, 1e-11, -1e-11).double())
     logits[:, 3:300] = logits[:, 3:300].log_softmax(1) + (wanted * 0.999).log()[:, None]
     for column, share in [(2, 0.9999), (1, 0.9999), (0, 1)]:  # Ever smaller tokens make up the first shard's mass.

@@ -44,9 +44,49 @@ def test_every_op_passes_opcheck():
         every_call(x.T.contiguous().T, logits.requires_grad_(), seed=torch.arange(3), offset=5)
         mk.compat.fast_dllm.get_transfer_index(logits, 0.5, "low_confidence", (x == 18).T.contiguous().T, x, None, 0.2)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("mdm_kernels::")}
-    assert {op.name() for op, _ in recorded.seen} == registered
+    assert {op.name().partition(".")[0] for op, _ in recorded.seen} == {name.partition(".")[0] for name in registered}
     for op, arguments in recorded.seen:
         torch.library.opcheck(op, arguments)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="this torch has no such tag")
+@pytest.mark.parametrize("check", [False, True])
+def test_only_an_op_that_waits_is_kept_out_of_cuda_graphs(check):
+    x, logits = inputs()
+    with OurOps() as recorded:
+        for name in CALLS.keys() - {"first_hit_and_unmask"}:
+            CALLS[name](x, logits, check=check)
+        mk.unmask(x, x[:, :1] * 0, logits[:, :1], mask_id=18, check=check)
+    assert len(recorded.seen) == len(CALLS)
+    assert {torch.Tag.cudagraph_unsafe in op.tags for op, _ in recorded.seen} == {check}
+
+
+@each_call
+def test_an_offset_in_a_tensor_leaves_no_number_that_changes(call):
+    """Inductor records a CUDA graph for each distinct integer argument."""
+    x, logits = inputs()
+    compiled = whole_graph(call)
+    numbers = []
+    for offset in (0, 1, 2**40):
+        with no_recompile(offset > 0):
+            assert_same(
+                compiled(x, logits, seed=3, offset=torch.tensor(offset)), call(x, logits, seed=3, offset=offset)
+            )
+        with OurOps() as recorded:
+            call(x, logits, seed=3, offset=torch.tensor(offset))
+        numbers.append([value for _, arguments in recorded.seen for value in arguments if not torch.is_tensor(value)])
+    assert numbers[0] == numbers[1] == numbers[2]
+
+
+def test_options_for_each_row_compile():
+    def draw(x, logits, top_p, allowed):
+        options = {"top_k": [0, 5, 2], "top_p": top_p, "allowed": allowed, "bias": logits[0, 0], "seed": 1}
+        return mk.sample(logits, **options), mk.confidence_step(x, logits, mask_id=18, **options)
+
+    x, logits = inputs()
+    compiled = whole_graph(draw)
+    for top_p in (0.5, 0.6, 0.7, 0.8, torch.tensor([0.5, 1, 0.9])):
+        assert_same(compiled(x, logits, top_p, logits[0] > -1), draw(x, logits, top_p, logits[0] > -1))
 
 
 @each_call

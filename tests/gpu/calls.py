@@ -1,6 +1,7 @@
 """Calls that between them start every kernel. They share one format and length, since Triton compiles for each."""
 
 import torch
+from torch.utils._pytree import tree_map
 
 import mdm_kernels as mk
 from tests.rows import mixed_logits, rng
@@ -28,3 +29,15 @@ def inputs(batch=4, length=8, seed=0):
 
 def expected(name, x, logits, seed):
     return CALLS[name](x, logits, seed=seed, backend="reference")
+
+
+def captured(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay():
+        graph.replay()
+        return tree_map(torch.Tensor.cpu, result)
+
+    return replay

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels.backends._interface import MAX_ROWS, Law, Rows, Scores, Stream
+from mdm_kernels._core.kernels import Request, Rows, Scores
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import RngKeys
 from tests.gpu.calls import CALLS, VOCABULARY, expected, inputs
 from tests.rows import METHODS, mixed_logits, rng
 
@@ -27,10 +29,10 @@ def test_repeated_redos_give_the_same_bits(device_target, rows):
     logits = torch.randn(rows, VOCABULARY, generator=rng()).bfloat16()
     tokens = torch.randint(VOCABULARY - 1, (rows,), generator=rng())
     uniforms = logits.double().softmax(-1).cumsum(-1)[torch.arange(rows), tokens] - 1e-11
-    moved, stream = Rows(device_target.put(logits), rows), Stream(0, None, MAX_ROWS, 0)
-    arguments = moved, Law(), stream, device_target.put(uniforms), Scores.PROCESSED, False
+    request = Request(Scores.PROCESSED, uniforms=device_target.put(uniforms), given=device_target.put(tokens))
+    arguments = Rows(device_target.put(logits), rows), Law(), RngKeys(0), request
     draws = [device_target.kernels.draw(*arguments) for _ in range(runs(device_target))]
-    assert all(torch.equal(draw.tokens.cpu(), tokens) and torch.equal(draw.scores, draws[0].scores) for draw in draws)
+    assert all(torch.equal(draw.tokens.cpu(), tokens) and torch.equal(draw.table, draws[0].table) for draw in draws)
 
 
 @pytest.mark.parametrize("method", METHODS)

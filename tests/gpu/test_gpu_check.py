@@ -118,3 +118,12 @@ def test_with_no_gpu_it_says_so_and_keeps_earlier_results(tmp_path):
     assert done.returncode == 1
     assert "PyTorch finds no GPU" in done.stdout
     assert (tmp_path / "out.json").read_text() == "earlier"
+
+
+def test_a_second_check_on_the_same_output_is_refused(tmp_path):
+    output = tmp_path / "out.json"
+    with gpu_check.files().exclusive(output, "--output"):
+        done = subprocess.run([sys.executable, gpu_check.__file__, "--output", output], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"another run is writing {output}: wait for it, or choose another --output" in done.stderr
+    assert not os.listdir(tmp_path)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tests.gpu.calls import CALLS, expected, inputs
+from tests.gpu.calls import CALLS, captured, expected, inputs
 
 pytestmark = pytest.mark.parametrize("name", CALLS)
 
@@ -16,18 +16,6 @@ def warmed_up(gpu, name, x, logits):
     call()
     torch.cuda.synchronize(x.device)
     return call
-
-
-def captured(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-
-    def replay():
-        graph.replay()
-        return result.cpu()
-
-    return replay
 
 
 def test_each_replay_of_a_graph_draws_afresh(gpu, name):

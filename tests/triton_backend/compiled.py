@@ -6,6 +6,7 @@ Import this only in a process without TRITON_INTERPRET.
 import collections
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +15,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mdm_kernels.backends._interface import MAX_ROWS, Law, Rows, Scores, Stream
+from mdm_kernels._core.kernels import Request, Rows, Scores
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._triton import Triton
 from mdm_kernels.backends._triton._plan import Machine
 
-STREAM = Stream(1, None, MAX_ROWS, 0)
+KEYS = RngKeys(1)
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([^;]+);")
 
 
@@ -56,7 +59,8 @@ class Instruction:
 
 class Kernel:
     def __init__(self, compiled, plan):
-        self.compiled, self.plan = compiled, plan
+        self.compiled = compiled
+        self.plan = plan
 
     def _dump(self, flag):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -102,6 +106,12 @@ class Kernel:
         return self.plan.rows * self.plan.abreast * self.plan.block // (32 * self.plan.warps)
 
 
+def compile_launch(backend, architecture, stage, record, arguments, plan):
+    triton.runtime.driver.set_active(_Driver(architecture))
+    entry_point = sys.modules[record.__module__.replace("_records", "_entry")].entry_point  # A mutant has its own.
+    return entry_point(record).warmup(*arguments, stage, plan, grid=(1,), **backend.options(plan))
+
+
 def compiler(architecture, only=None, backend=Triton):
     """The backend, with each launch replaced by its compilation, and a dict that gets name -> Kernel."""
     kernels = {}
@@ -110,12 +120,10 @@ def compiler(architecture, only=None, backend=Triton):
         def machine(self, device):
             return Machine(processors=132)
 
-        def launch(self, kernel, grid, *arguments):
-            name = getattr(arguments[-2], "__name__", kernel.__name__)
-            if only is None or name in only:
-                triton.runtime.driver.set_active(_Driver(architecture))
-                compiled = kernel.warmup(*arguments, grid=grid, **self.options(arguments[-1]))
-                kernels[name] = Kernel(compiled, arguments[-1])
+        def launch(self, stage, grid, record, arguments, plan):
+            if only is None or stage.__name__ in only:
+                compiled = compile_launch(self, architecture, stage, record, arguments, plan)
+                kernels[stage.__name__] = Kernel(compiled, plan)
 
     return Compiler(), kernels
 
@@ -123,5 +131,5 @@ def compiler(architecture, only=None, backend=Triton):
 def compile_draw(architecture, dtype, vocabulary, law=None, scores=Scores.NONE, *, step=1, **options):
     backend, kernels = compiler(architecture, **options)
     values = torch.empty(2, vocabulary * step, dtype=dtype)[:, ::step]
-    backend.draw(Rows(values, 2), law or Law(), STREAM, None, scores, False)
+    backend.draw(Rows(values, 2), law or Law(), KEYS, Request(scores))
     return kernels

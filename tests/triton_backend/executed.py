@@ -11,18 +11,21 @@ import sys
 import tempfile
 
 import torch
-import triton
 
-from mdm_kernels.backends._interface import MAX_ROWS, Law, Purpose, Rows, Scores, Stream
+from mdm_kernels._core.kernels import Choice, Limit, Rank, Remask, Rule, Scores, Toss, Window
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.backends._triton import Triton
 from mdm_kernels.backends._triton._plan import Machine
+from tests.conformance.kernel_calls import canvas_of, copied
 from tests.rows import f64, mixed_logits, mixed_weights, rng
 from tests.triton_backend import ptx
-from tests.triton_backend.compiled import _Driver
+from tests.triton_backend.cases import KEYS, agrees, exact_draws, near_ties, selects_alike
+from tests.triton_backend.compiled import compile_launch
 from tests.triton_backend.mutants import mutant
 
-STREAM = Stream(-(2**62) - 5, None, MAX_ROWS, 2**40 + 2**31)
 BF16 = torch.bfloat16
 
 
@@ -31,79 +34,136 @@ def executed(backend=Triton):
         def machine(self, device):
             return Machine(processors=1)
 
-        def launch(self, kernel, grid, *arguments):
-            triton.runtime.driver.set_active(_Driver(90))
-            ptx.launch(kernel.warmup(*arguments, grid=grid, **self.options(arguments[-1])), grid, arguments)
+        def launch(self, stage, grid, record, arguments, plan):
+            ptx.launch(compile_launch(self, 90, stage, record, arguments, plan), grid, (*arguments, stage, plan))
 
     return Executed()
-
-
-def agrees(values, law, uniforms=None, scores=Scores.NONE, picks=None, backend=Triton):
-    arguments = Rows(values, len(values if picks is None else picks), picks), law, STREAM, uniforms, scores, False
-    actual, expected = executed(backend).draw(*arguments), Reference().draw(*arguments)
-    return torch.equal(actual.tokens, expected.tokens) and (
-        not scores or torch.allclose(actual.scores, expected.scores, 0, 1e-5, equal_nan=True)
-    )
 
 
 def spoiled(dtype, vocabulary):
     """Rows at every alignment, and three invalid ones."""
     logits = mixed_logits(11, vocabulary, dtype)
-    logits[8, 7], logits[9, -1], logits[10] = math.nan, math.inf, -math.inf
+    logits[8, 7] = math.nan
+    logits[9, -1] = math.inf
+    logits[10] = -math.inf
     return logits
 
 
-def near_edges(backend=Triton):
+def inverse_cdf(backend):
+    return agrees(backend, spoiled(BF16, 12301), Law(temperature=0.8, exclude=(5, 12299)))
+
+
+def gumbel(backend):
+    keys = RngKeys(PerRow(torch.tensor([-1, 2**40]), 6), PerRow(torch.tensor([2**56 + 3, 7, -1]), 4))
+    return agrees(backend, spoiled(BF16, 12301), Law(gumbel=True, noise_floor=1e-3, first_token=16), keys=keys)
+
+
+def filters(backend):
+    """Each row has its own, and the last one's is out of range."""
+    law = Law(top_k=PerRow(torch.tensor([500, 0, -1]), 1), top_p=0.9, min_p=PerRow(f64(0, 1e-4, 0), 1))
+    return agrees(backend, mixed_logits(3, 8203, BF16), law, uniforms=f64(0.9999, 0.9999, 0))
+
+
+def allowed(backend):
+    """Flags at odd addresses and then bits, with NaN wherever they ban a token."""
+    flags = torch.rand(3, 8224, generator=rng()) < 0.1
+    bits = (flags.view(3, -1, 32) << torch.arange(32)).sum(-1).int()
+    flags = flags[:, :8203].contiguous()
+    logits = mixed_logits(3, 8203, BF16).masked_fill(~flags, math.nan)
+    return all(agrees(backend, logits, Law(allowed=mask)) for mask in (flags, bits))
+
+
+def scored(backend):
+    canvas = canvas_of(torch.zeros(11, dtype=torch.int64), 0)
+    request = {"scores": Scores.RAW, "given": torch.arange(-1, 11) * 71, "canvas": canvas}
+    return agrees(backend, spoiled(torch.float16, 701), places=torch.arange(-1, 11), **request)
+
+
+def weights(backend):
+    return agrees(backend, mixed_weights(7, 701), Law(weights=True, gumbel=True, temperature=0.6))
+
+
+def near_edges(backend):
     """Every row is redone, at a temperature that float32 cannot hold."""
     logits = torch.randn(1, 12301, generator=rng()).to(BF16)
     edge = (logits[0].double() / 0.7).softmax(-1).cumsum(-1)[9000]
-    return agrees(logits.expand(2, -1), Law(temperature=0.7), edge + f64(-1e-12, 1e-12), backend=backend)
+    return agrees(backend, logits.expand(2, -1), Law(temperature=0.7), uniforms=edge + f64(-1e-12, 1e-12))
 
 
-def tied_at_min_p(backend=Triton):
-    """A GPU's log2(1 / 8) is not -3, which would move the cutoff past the token that is on it."""
-    weights = f64(1, 2**-3, 2**-6, 2**-9).expand(2, -1)
-    return agrees(weights, Law(weights=True, temperature=2.0, min_p=0.125), f64(0.5, 0.999), backend=backend)
+def tied_at_min_p(backend):
+    """The second token is right on the cutoff, which the device's log and exp may miss."""
+    min_p = torch.arange(1, 16).double() / 16
+    rows = torch.stack([min_p**0, min_p**2], 1)
+    law = Law(weights=True, temperature=2.0, min_p=PerRow(min_p, 1))
+    return agrees(backend, rows, law, uniforms=torch.full_like(min_p, 0.999))
 
 
-def first_hitting():
-    x = torch.randint(32, 34, (3, 1500), generator=rng())
-    arguments = (
-        x,
-        torch.randn(3, 1500, 33, generator=rng()),
-        32,
-        torch.tensor([4, -1, 2]),
-        5,
-        Law(exclude=(32,)),
-        STREAM,
+def select_near_ties(backend):
+    """The cut is redone in float64, with a counted id."""
+    logits = torch.nn.functional.pad(near_ties(4, torch.float16), (1, 0), value=3.0)
+    request = {"canvas": canvas_of(torch.zeros(4, dtype=torch.int64), 0), "scores": Scores.RAW}
+    law = Law(temperature=PerRow(f64(0), 4), exclude=(0,))
+    return selects_alike(backend, logits, Rule(counted=0), Window(4, 2), law, **request)
+
+
+def select_by_each_rule(backend):
+    """One window is wider than a tile."""
+    logits = torch.randn(300, 20, generator=rng()) * 14 * torch.rand(300, 1, generator=rng(1))
+    logits[::7] = logits[0].clone()
+    logits[5] = math.nan
+    flags = torch.arange(300) % 11 != 3
+    cases = [
+        (Rule(Rank.ENTROPY, Limit.ENTROPY_BOUND, 250.0), 300),
+        (Rule(Rank.MARGIN, Limit.FACTOR, 2.5, round_to=0), 20),
+        (Rule(limit=Limit.THRESHOLD, value=0.9, last=(0, 2, 3, 5, 7), round_to=3), 20),
+        (Rule(Rank.RANDOM), 20),
+    ]
+    return all(
+        selects_alike(backend, logits[:size], rule, Window(size, 3, flags), drawn=exact_draws(logits[:size]))
+        for rule, size in cases
     )
-    actual, expected = executed().first_hitting_step(*arguments), Reference().first_hitting_step(*arguments)
-    return torch.equal(actual.x, expected.x) and torch.equal(actual.positions, expected.positions)
 
 
-def random_words():
-    arguments = Stream(0, torch.tensor([-1, 2**40]), 2, 2**56 - 1), Purpose.COIN, torch.tensor([0, 1, 2**31, 2**32 - 1])
-    return torch.equal(executed().random_words(*arguments), Reference().random_words(*arguments))
+def select_at_a_limit(backend):
+    """A probability of 1/3 right on a threshold, and a hair below one, which float32 could not tell apart."""
+    logits = torch.zeros(2, 3)
+    rules = [Rule(limit=Limit.THRESHOLD, value=(1 + hair) / 3) for hair in (1e-13, 1e-10)]
+    return all(selects_alike(backend, logits, rule, Window(2, 1), drawn=exact_draws(logits)) for rule in rules)
+
+
+def choose(backend):
+    choice = Choice(torch.randint(32, 34, (3, 1500), generator=rng()), 32, PerRow(torch.tensor([4, -1, 2]), 1), 5)
+    return torch.equal(backend.choose(choice, KEYS), Reference().choose(choice, KEYS))
+
+
+def toss(backend):
+    x = torch.randint(-1, 3, (3, 100), generator=rng())
+    actual = Toss(x, 2, f64(1, 0.6, 0), f64(0.5, 0.2, 0), Remask.RESCALE, 0.7, torch.arange(300).view(3, 100) % 3 == 0)
+    expected = copied(actual)
+    return torch.equal(backend.toss(actual, KEYS), Reference().toss(expected, KEYS)) and torch.equal(x, expected.x)
+
+
+def random_words(backend):
+    keys = RngKeys(PerRow(torch.tensor([-1, 2**40]), 2), 2**56 - 1)
+    arguments = keys, Purpose.COIN, torch.tensor([0, 1, 2**31, 2**32 - 1])
+    return torch.equal(backend.random_words(*arguments), Reference().random_words(*arguments))
 
 
 def planted(case, *fault):
-    with tempfile.TemporaryDirectory() as folder:
-        return case(mutant(folder, *fault))
+    def run(_):
+        with tempfile.TemporaryDirectory() as folder:
+            return case(executed(mutant(folder, *fault)))
+
+    return run
 
 
+DRAWS = (inverse_cdf, gumbel, filters, allowed, scored, weights, near_edges, tied_at_min_p)
+OTHERS = (select_near_ties, select_by_each_rule, select_at_a_limit, choose, toss, random_words)
 CASES = {
-    "inverse_cdf": lambda: agrees(spoiled(BF16, 12301), Law(temperature=0.8, exclude=(5, 12299))),
-    "gumbel": lambda: agrees(spoiled(BF16, 12301), Law(gumbel=True, noise_floor=1e-3, first_token=16)),
-    "filters": lambda: agrees(mixed_logits(2, 8203, BF16), Law(top_k=500, top_p=0.9, min_p=1e-4), f64(0.9999, 0.9999)),
-    "scored": lambda: agrees(spoiled(torch.float16, 701), Law(), None, Scores.RAW, torch.arange(-1, 11)),
-    "weights": lambda: agrees(mixed_weights(7, 701), Law(weights=True, gumbel=True, temperature=0.6)),
-    **{case.__name__: case for case in (near_edges, tied_at_min_p, first_hitting, random_words)},
-    # The interpreter hides both of these faults.
-    "planted_float32": lambda: planted(near_edges, "_kernels.py", "temperature: tl.float64", "temperature"),
-    "planted_log2": lambda: planted(
-        tied_at_min_p, "_cutoffs.py", "tl.exp2(fall)", "tl.exp2(row.temperature[:, None] * tl.log2(min_p))"
-    ),
+    **{case.__name__: case for case in DRAWS + OTHERS},
+    "planted_float32": planted(select_at_a_limit, "float64-arguments", 'Float64 = Annotated[Any, "float32"]'),
+    "planted_min_p": planted(tied_at_min_p, "min-p-slack", "MIN_P_STRETCH = tl.constexpr(1.0)"),
 }
 
 if __name__ == "__main__":
-    print(json.dumps({name: CASES[name]() for name in sys.argv[1:] or CASES}))
+    print(json.dumps({name: CASES[name](executed()) for name in sys.argv[1:] or CASES}))

@@ -1,6 +1,7 @@
-"""Copies of the Triton backend with a planted fault."""
+"""Copies of the Triton backend with a planted fault. A line that ends in `# fault: name` is a site for one."""
 
 import importlib
+import re
 import sys
 import uuid
 from pathlib import Path
@@ -10,16 +11,17 @@ import mdm_kernels.backends
 _PACKAGE = "mdm_kernels.backends._triton"
 
 
-def mutant(folder, file, old, new):
-    """The backend's class, with `old` replaced by `new` in one file. Triton needs its kernels' source on disk."""
+def mutant(folder, site, statement):
+    """The backend's class, with `statement` in place of the site's line. Triton needs its kernels' source on disk."""
     name = f"mutant_{uuid.uuid4().hex}"
     (Path(folder) / name).mkdir()
+    line = re.compile(rf"^( *).*  # fault: {site}$", re.MULTILINE)
+    planted = 0
     for source in (Path(mdm_kernels.backends.__file__).parent / "_triton").glob("*.py"):
-        text = source.read_text()
-        if source.name == file:
-            assert old in text, f"{file} no longer holds {old!r}"
-            text = text.replace(old, new)
+        text, count = line.subn(lambda found: found[1] + statement, source.read_text())
+        planted += count
         (Path(folder) / name / source.name).write_text(text.replace(_PACKAGE, name))
+    assert planted == 1, f"{planted} lines are marked {site!r}"
     sys.path.insert(0, str(folder))
     try:
         importlib.invalidate_caches()

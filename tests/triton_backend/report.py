@@ -11,8 +11,11 @@ import tempfile
 
 import torch
 
-from mdm_kernels.backends._interface import Law, Purpose, Rows, Scores, Stream
-from tests.triton_backend.compiled import STREAM, compile_draw, compiler
+from mdm_kernels._core.kernels import Canvas, Choice, Limit, Rank, Remask, Request, Rows, Rule, Scores, Toss, Window
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import Purpose, RngKeys
+from tests.triton_backend.compiled import KEYS, compile_draw, compiler
 from tests.triton_backend.mutants import mutant
 
 BF16, SCAN = torch.bfloat16, {"only": ["scan"]}
@@ -23,7 +26,7 @@ def facts(kernel, name):
     result = {
         "spilled": sum(i.opcode.startswith(("STL", "LDL")) for i in kernel.instructions),
         "types": sorted({str(kind) for kind in kernel.compiled.src.signature.values()}),
-        "float64": [key for key, kind in kernel.compiled.src.signature.items() if kind == "fp64"],
+        "float64": sum(kind == "fp64" for kind in kernel.compiled.src.signature.values()),
         "float64_parameters": len(re.findall(r"\.param \.f64", ptx[ptx.index(".entry") :].partition("{")[0])),
         "inexact": sorted(set(re.findall(r"\b[\w.]+\.(?:approx|full|ftz)[\w.]*\.f32\b", ptx))),
         "has_log2_e": "0d3FF71547652B82FE" in ptx,
@@ -41,8 +44,13 @@ def facts(kernel, name):
 def small_kernels(architecture):
     backend, kernels = compiler(architecture)
     x = torch.zeros(2, 1024, dtype=torch.int64)
-    backend.first_hitting_step(x, torch.zeros(2, 1024, 33), 32, None, 1, Law(exclude=(32,)), STREAM)
-    backend.random_words(STREAM, Purpose.COIN, x[0])
+    rows = Rows(torch.zeros(2, 33), 2)
+    backend.select(
+        rows, Law(exclude=(32,)), KEYS, Request(), Rule(scores=Scores.NONE, rank=Rank.RANDOM), Window(2, 1), None
+    )
+    backend.choose(Choice(x, 32, 1, 1), KEYS)
+    backend.toss(Toss(x, 32, x.double(), x.double(), Remask.NEVER, 0.0, None), KEYS)
+    backend.random_words(KEYS, Purpose.COIN, x[0])
     return kernels
 
 
@@ -63,15 +71,18 @@ def other_formats(architecture):
     yield "float32", compile_draw(architecture, torch.float32, 50257, Law(temperature=0.0))
     yield "float64", compile_draw(architecture, torch.float64, 50257, Law(weights=True, top_p=0.5))
     yield "tempered", compile_draw(architecture, torch.float32, 50257, tempered, **SCAN)
+    flags, bits = torch.empty(2, 8203, dtype=torch.bool), torch.empty(2, 257, dtype=torch.int32)
+    yield "allowed flags", compile_draw(architecture, BF16, 8203, Law(allowed=flags), **SCAN)
+    yield "allowed bits", compile_draw(architecture, BF16, 8203, Law(allowed=bits), **SCAN)
     yield "strided", compile_draw(architecture, BF16, 3000, step=2, **SCAN)
     yield "short", compile_draw(architecture, torch.float64, 200, Law(gumbel=True), Scores.RAW)
 
 
 def planted(architecture, folder):
     faults = {
-        "narrow": ("_tiles.py", "[16, 16]", "[4, 4]"),
-        "float32": ("_kernels.py", "temperature: tl.float64", "temperature"),
-        "spill": ("_launcher.py", "plan.registers", "32"),
+        "narrow": ("wide-load", "pointers = tl.multiple_of(pointers, [4, 4]) + unit"),
+        "float32": ("float64-arguments", 'Float64 = Annotated[Any, "float32"]'),
+        "spill": ("registers", '"maxnreg": 32,'),
     }
     for name, fault in faults.items():
         yield name, compile_draw(architecture, BF16, 50258, backend=mutant(folder, *fault), **SCAN)
@@ -80,15 +91,33 @@ def planted(architecture, folder):
 def variants(architecture):
     """How many kernels it takes to serve calls that differ in everything that should be a run-time argument."""
     backend, kernels = compiler(architecture)
-    values, numbers, seen = torch.empty(40, 50258, dtype=BF16), torch.arange(40), set()
-    for rows, law, stream, uniforms in [
-        (Rows(values, 40), Law(), STREAM, None),
-        (Rows(values[1:2], 1), Law(temperature=0.7, exclude=(3,)), Stream(2**40, None, 1, 2**32), None),
-        (Rows(values[:, 1:], 16, numbers), Law(temperature=1e-300, exclude=(1, 9)), Stream(-1, numbers, 16, 16), None),
-        (Rows(values, 40), Law(temperatures=numbers.double()), Stream(0, None, 7, 1, numbers), numbers.double()),
+    values = torch.empty(40, 50258, dtype=BF16)
+    numbers = torch.arange(40)
+    own = PerRow(numbers, 16)
+    canvas = Canvas(numbers, 1, numbers.double(), numbers, 16)
+    seen = set()
+    for call in [
+        (Rows(values, 40), Law(), KEYS, Request()),
+        (Rows(values[1:2], 1), Law(temperature=0.7, exclude=(3,)), RngKeys(2**40, 2**32), Request(canvas=canvas)),
+        (Rows(values[:, 1:], 16, numbers), Law(temperature=1e-300, exclude=(1, 9)), RngKeys(own, own), Request()),
+        (
+            Rows(values, 40, numbers, numbers),
+            Law(PerRow(numbers.double(), 1)),
+            RngKeys(0, 1, numbers),
+            Request(uniforms=numbers.double()),
+        ),
     ]:
-        backend.draw(rows, law, stream, uniforms, Scores.NONE, False)
+        backend.draw(*call)
         seen |= {kernel.compiled.hash for kernel in kernels.values()}
+
+    backend, kernels = compiler(architecture, only=["rank"])
+    for request, rule, window in [
+        (Request(), Rule(), Window(1, 1)),
+        (Request(Scores.PROCESSED, canvas), Rule(Rank.MARGIN, Limit.FACTOR, 2.0, round_to=1), Window(32, own)),
+        (Request(), Rule(Rank.ENTROPY, Limit.ENTROPY_BOUND, 1.0, last=(1, 9)), Window(4096, 2**40, numbers > 0)),
+    ]:
+        backend.select(Rows(values, window.width), Law(), KEYS, request, rule, window, None)
+        seen.add(kernels["rank"].compiled.hash)
     return len(seen)
 
 

@@ -16,7 +16,6 @@ pytestmark = [
 ]
 
 JOBS = [("main", 80), ("main", 90), ("main", 100), ("main", 120), ("formats", 90)]
-FLOAT64_ARGUMENTS = ["temperature", "top_p", "min_p", "log_min_p", "noise_floor"]
 DRAW_STAGES = ("find_cutoffs", "scan", "finish", "redo", "draw_short")
 
 
@@ -39,18 +38,19 @@ def spills(name, facts):
 
 def loses_float64(name, facts):
     """A Python float becomes float32 unless it is annotated, and so does a constant that is assigned to a local."""
-    if not name.endswith(DRAW_STAGES):
+    if name.endswith(("choose", "random_words")):  # They take no float.
         return False
-    arguments = facts["float64"] == FLOAT64_ARGUMENTS and facts["float64_parameters"] == len(FLOAT64_ARGUMENTS)
+    arguments = facts["float64_parameters"] == facts["float64"] > 0
     return not arguments or "fp32" in facts["types"] or (name.startswith("inverse_cdf") and not facts["has_log2_e"])
 
 
 def has_narrow_loads(name, facts):
-    """The one small load that is allowed is the guarded look at the table of excluded ids."""
+    """The only small loads are guarded: one look at the table of excluded ids, and the bytes of `allowed`."""
     if "loop" not in facts:
         return False
     loads = [opcode for opcode in facts["loop"] if opcode.startswith("LDG")]
-    return not loads or any(".128" not in opcode for opcode in loads) or len(facts["guarded_loads"]) > 1
+    guarded = [opcode for opcode in facts["guarded_loads"] if not (name.startswith("allowed") and ".U8" in opcode)]
+    return not loads or any(".128" not in opcode for opcode in loads) or len(guarded) > 1
 
 
 def faults(kernels):
@@ -65,14 +65,14 @@ def test_the_machine_code(job, architecture):
     kernels = found["kernels"]
     assert faults(kernels) == set()
     for name, facts in kernels.items():
-        if name.endswith(("finish", "redo", "draw_short")):
+        if name.endswith(("finish", "redo", "draw_short", "rank", "toss")):
             # What decides uses no approximate float32. The one exception is a range check inside float64's exp.
             assert set(facts["inexact"]) <= {"abs.ftz.f32"}, name
     if job != "main":
         return
 
-    assert {name.partition("/")[2] for name in kernels} == {*DRAW_STAGES, "choose", "random_words"}
-    assert found["variants"] == 3, "a seed, an offset, a temperature or an optional tensor caused a recompilation"
+    assert {name.partition("/")[2] for name in kernels} == {*DRAW_STAGES, "rank", "choose", "toss", "random_words"}
+    assert found["variants"] == 4, "a number, a rule, a width or an optional tensor caused a recompilation"
     for name, most in [("inverse_cdf/scan", 19), ("gumbel/scan", 29)]:
         scan = kernels[name]
         assert scan["inexact"] == ["ex2.approx.ftz.f32"], "the error bound knows of no other approximation"
@@ -92,9 +92,9 @@ def test_planted_faults_are_caught():
 
 
 def test_the_compiled_code_gives_the_tokens_of_the_reference():
-    """Catches what only the compiler does: a narrowed constant, a wrong layout, a misaligned load, libdevice's log2."""
+    """Catches what only the compiler does: a narrowed constant, a wrong layout, a misaligned load, libdevice's log."""
     agreed = printed_by("executed")
-    assert {name for name in agreed if not agreed[name]} == {"planted_float32", "planted_log2"}
+    assert {name for name in agreed if not agreed[name]} == {"planted_float32", "planted_min_p"}
 
 
 def test_triton_debug_asserts_nothing_of_the_sums_that_wrap_on_purpose():

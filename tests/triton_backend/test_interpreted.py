@@ -5,10 +5,16 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from mdm_kernels.backends._interface import MAX_ROWS, Law, Rows, Scores, Stream
-from mdm_kernels.backends._reference import Reference, _exponentials
+from mdm_kernels._core.kernels import Choice, Limit, Rank, Request, Rows, Rule, Scores, Window
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import Law
+from mdm_kernels.backends._reference import Reference
+from mdm_kernels.backends._reference.philox import exponentials
+from tests.conformance.kernel_calls import canvas_of
 from tests.rows import f64, mixed_logits, mixed_weights, rng
+from tests.triton_backend.cases import GREEDY, KEYS, agrees, cut_among_near_ties, exact_draws, near_ties, selects_alike
 from tests.triton_backend.mutants import mutant
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -17,7 +23,6 @@ from mdm_kernels.backends._triton import Triton, _plan  # noqa: E402
 if Triton().problem_with(torch.device("cpu")):
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)
 
-STREAM = Stream(5, None, MAX_ROWS, 1)
 BUILDER = interpreter.interpreter_builder
 
 
@@ -27,14 +32,6 @@ def as_on_a_gpu(backend=Triton, processors=1):
             return _plan.Machine(processors)
 
     return Fine()
-
-
-def agrees(backend, values, law=Law(), uniforms=None, scores=Scores.NONE, picks=None, exact=False):  # noqa: B008
-    rows = Rows(values, len(values if picks is None else picks), picks)
-    actual, expected = (each.draw(rows, law, STREAM, uniforms, scores, exact) for each in (backend, Reference()))
-    return torch.equal(actual.tokens, expected.tokens) and (
-        not scores or torch.allclose(actual.scores, expected.scores, 0, 1e-11 if exact else 1e-5, equal_nan=True)
-    )
 
 
 @pytest.fixture(autouse=True)
@@ -71,35 +68,47 @@ def near_edges(row, hairs):
 )
 def test_the_geometry_of_a_gpu(reversed_programs, dtype, vocabulary, law):
     """Catches a piece lost or done twice when a row is split among programs, or when several rows share one."""
-    logits, picks = mixed_logits(2, vocabulary, dtype), torch.tensor([1, -1, 0] * (7 if vocabulary < 100 else 1))
-    assert agrees(as_on_a_gpu(), logits, law, scores=Scores.PROCESSED, picks=picks, exact=vocabulary == 8200)
+    logits = mixed_logits(2, vocabulary, dtype)
+    picks = torch.tensor([1, -1, 0] * (7 if vocabulary < 100 else 1))
+    assert agrees(as_on_a_gpu(), logits, law, picks, scores=Scores.PROCESSED, force_float64=vocabulary == 8200)
 
 
 def test_choosing_with_the_geometry_of_a_gpu(reversed_programs):
-    x, counts = torch.randint(2, (2, 3100), generator=rng()), torch.tensor([4, -1])
-    chosen = as_on_a_gpu(processors=4).choose(x, 1, counts, 1500, STREAM)
-    assert torch.equal(chosen, Reference().choose(x, 1, counts, 1500, STREAM))
+    choice = Choice(torch.randint(2, (2, 3100), generator=rng()), 1, PerRow(torch.tensor([4, -1]), 1), 1500)
+    assert torch.equal(as_on_a_gpu(processors=4).choose(choice, KEYS), Reference().choose(choice, KEYS))
+
+
+def test_selecting_with_the_geometry_of_a_gpu(reversed_programs):
+    """Two sequences are wider than a tile, and the few candidates of each, in both its tiles, are near ties."""
+    flags = torch.arange(520) % 130 >= 128
+    logits = near_ties(8).repeat(65, 1)
+    request = {"canvas": canvas_of(torch.zeros(520, dtype=torch.int64), 0), "scores": Scores.RAW}
+    assert selects_alike(as_on_a_gpu(), logits, Rule(), Window(260, PerRow(torch.tensor([1, 2]), 1), flags), **request)
 
 
 @pytest.mark.parametrize("law", [Law(), Law(gumbel=True)], ids=["inverse_cdf", "gumbel"])
 def test_rows_with_more_blocks_than_are_taken_at_once(law):
     logits = mixed_logits(2, 128 * 256 + 300, torch.float64, seed=1)
-    logits[0, -5], logits[1, 7] = 9.5, 45
-    assert agrees(Triton(), logits, law, f64(0.9, 0.3), Scores.RAW)
+    logits[0, -5] = 9.5
+    logits[1, 7] = 45
+    assert agrees(Triton(), logits, law, uniforms=f64(0.9, 0.3), scores=Scores.RAW)
 
 
 def test_rows_go_in_batches_when_scratch_is_short(monkeypatch):
     """Catches a per-row array that is indexed within the batch where it should be within the call, or the reverse."""
     monkeypatch.setattr(_plan, "SCRATCH_WORDS", 40)
-    law = Law(temperatures=f64(1, 0.5, 2, 0, 3), top_k=50)
-    uniforms, picks = f64(0, 0.2, 0.4, 0.6, 0.8), torch.tensor([4, 3, -1, 1, 0])
-    assert agrees(Triton(), mixed_logits(5, 300), law, uniforms, Scores.PROCESSED, picks, exact=True)
+    law = Law(temperature=PerRow(f64(1, 0.5, 2, 0, 3), 1), top_k=50)
+    request = {"uniforms": f64(0, 0.2, 0.4, 0.6, 0.8), "given": torch.arange(5), "force_float64": True}
+    places = torch.tensor([4, 3, -1, 1, 0])
+    assert agrees(Triton(), mixed_logits(5, 300), law, places, scores=Scores.PROCESSED, **request)
 
 
-def test_whole_batches_of_skipped_rows():
-    picks = torch.full((70,), -1)
-    picks[40] = 0
-    assert agrees(Triton(), mixed_logits(1, 300), scores=Scores.RAW, picks=picks)
+def test_sequences_go_in_batches_when_scratch_is_short(monkeypatch):
+    """The same for a selection, which redoes near ties from its batch's scratch and then draws again for the canvas."""
+    monkeypatch.setattr(_plan, "SCRATCH_WORDS", 40)
+    window = Window(4, PerRow(torch.tensor([1, 3]), 1))
+    request = {"canvas": canvas_of(torch.zeros(8, dtype=torch.int64), 0), "scores": Scores.FILTERED}
+    assert selects_alike(Triton(), near_ties(8), Rule(), window, GREEDY._replace(top_k=5), **request)
 
 
 def stray_reads(backend, monkeypatch, dtype, law, stride):
@@ -124,7 +133,7 @@ def stray_reads(backend, monkeypatch, dtype, law, stride):
 
     with monkeypatch.context() as patch:
         patch.setattr(BUILDER, "create_masked_load", load)
-        right = agrees(backend, values, law, picks=picks)
+        right = agrees(backend, values, law, picks)
     assert wide, "no wide load was seen"
     return sum(strays), right
 
@@ -137,11 +146,44 @@ def test_no_byte_outside_a_wanted_row_is_read(monkeypatch, dtype, law, stride):
 
 @pytest.mark.parametrize(
     "fault",
-    [("vector + 1 < end", "vector < end"), ("0 if PLAN.aligned else 8", "0"), ("first * 8 - turn", "first * 8")],
+    [
+        ("end-of-row", "late = live & (vector < end)"),
+        ("start-of-row", "MARGIN: tl.constexpr = 0"),
+        ("aligned-load", "address = _flat(row.start, PLAN) + (first * 8).to(tl.int64) * value_bytes(PLAN)"),
+    ],
     ids=["past the end", "before the start", "misaligned"],
 )
 def test_a_planted_stray_read_is_seen(monkeypatch, tmp_path, fault):
-    assert stray_reads(mutant(tmp_path, "_tiles.py", *fault)(), monkeypatch, torch.bfloat16, Law(), 3097)[0] > 0
+    assert stray_reads(mutant(tmp_path, *fault)(), monkeypatch, torch.bfloat16, Law(), 3097)[0] > 0
+
+
+def strays_from_mask(backend, monkeypatch):
+    """Count the bytes read outside the wanted rows of `allowed`, which lie at odd addresses."""
+    buffer = torch.rand(4, 711, generator=rng()) < 0.5
+    wanted = torch.zeros_like(buffer)
+    wanted[1:3, 3:703] = True
+    strays = []
+    real = BUILDER.create_masked_load
+
+    def load(pointers, mask, *rest):
+        offsets = pointers.data.astype(np.int64) - buffer.data_ptr()
+        read = np.broadcast_to(mask.data, offsets.shape) & (offsets >= -1000) & (offsets < buffer.numel())
+        if pointers.get_element_ty().primitive_bitwidth == 8:
+            strays.append((~wanted.view(-1).numpy()[offsets[read]]).sum())
+        return real(pointers, mask, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BUILDER, "create_masked_load", load)
+        assert agrees(backend, mixed_logits(4, 700), Law(allowed=buffer[:, 3:703], top_k=9), torch.tensor([2, -1, 1]))
+    return sum(strays)
+
+
+def test_no_byte_outside_a_wanted_row_of_flags_is_read(monkeypatch, tmp_path):
+    assert strays_from_mask(Triton(), monkeypatch) == 0
+    faulty = mutant(
+        tmp_path, "end-of-mask", "left = tl.where(_flat(row.live, PLAN), call.vocabulary + 1, 0) - group * 8"
+    )
+    assert strays_from_mask(faulty(), monkeypatch) > 0
 
 
 @pytest.fixture
@@ -170,7 +212,7 @@ def lopsided_errors(backend):
 
 def dead_heat(backend):
     """The two tokens of one block with the least noise lead the race, 1e-9 apart, in each order."""
-    noise = _exponentials(STREAM, torch.arange(8), 0, 300).log()
+    noise = exponentials(KEYS, torch.arange(8), 0, 300).log()
     leaders = noise[:, :64].topk(2, largest=False).indices
     lead = noise.gather(1, leaders) + 1e-9 * f64(1, -1) * f64(1, -1).repeat(4)[:, None]
     return agrees(backend, torch.full_like(noise, -math.inf).scatter(1, leaders, lead), Law(gumbel=True))
@@ -179,7 +221,7 @@ def dead_heat(backend):
 def top_p_by_a_hair(backend):
     row = mixed_logits(1, 200)[0].sort(descending=True).values
     laws = [Law(top_p=p.item()) for p in near_edges(row, (-1e-11, 1e-11))]
-    return all(agrees(backend, row[None], law, f64(1 - 1e-9)) for law in laws)
+    return all(agrees(backend, row[None], law, uniforms=f64(1 - 1e-9)) for law in laws)
 
 
 def far_from_zero(backend):
@@ -191,31 +233,92 @@ def tempered_weights(backend):
     return agrees(backend, mixed_weights(4, 600), Law(weights=True, temperature=3.0))
 
 
+def canvas_beyond_float32(backend):
+    """The float32 sums of these rows are no numbers, but their log-probabilities are."""
+    logits = 1e37 * torch.randint(30, 32, (4, 600), generator=rng())
+    return agrees(backend, logits, scores=Scores.RAW, canvas=canvas_of(torch.zeros(4, dtype=torch.int64), 0))
+
+
+def nearly_certain_margins(backend):
+    return selects_alike(backend, torch.tensor([[40.0, 0], [42, 0]]), Rule(Rank.MARGIN), Window(2, 1))
+
+
+def exact_ties(backend):
+    return selects_alike(backend, torch.zeros(4, 3), Rule(), Window(4, 2))
+
+
+def on_the_threshold(backend):
+    rule = Rule(limit=Limit.THRESHOLD, value=(1 + 1e-13) / 3)
+    return selects_alike(backend, torch.zeros(2, 3), rule, Window(2, 1))
+
+
+def threshold_by_a_hair(backend):
+    """Each sequence has a sure row, and one that is near the threshold and near no other row."""
+    logits = near_ties(8).repeat_interleave(2, 0)
+    logits[::2, 0] = 30
+    threshold = exact_draws(logits).stats.logprob[1::2].exp().mean().item()
+    return selects_alike(backend, logits, Rule(limit=Limit.THRESHOLD, value=threshold), Window(2, 1))
+
+
+def entropy_bound_by_a_hair(backend):
+    """The bound is met or missed by the errors of rows that are far from the cut."""
+    logits = near_ties(4) * torch.tensor([[1.0], [1.1], [1.2], [1.3]])
+    spent = exact_draws(logits).stats.entropy[1:].sum().item()
+    rules = [Rule(Rank.ENTROPY, Limit.ENTROPY_BOUND, spent + hair) for hair in (-1e-10, 1e-10)]
+    return all(selects_alike(backend, logits, rule, Window(4, 1)) for rule in rules)
+
+
+def entropy_bound_over_two_tiles(backend):
+    logits = torch.zeros(1100, 2)
+    rule = Rule(Rank.ENTROPY, Limit.ENTROPY_BOUND, 1050.5 * math.log(2))
+    return selects_alike(backend, logits, rule, Window(1100, 1), drawn=exact_draws(logits))
+
+
+#: A site -> a faulty statement for it, and the case that tells the two apart.
 FAULTS = {
-    lopsided_errors: ("_decide.py", "10 * 2.0**-24", "1 * 2.0**-24"),
-    dead_heat: ("_decide.py", "tl.constexpr(2.0**-10)", "tl.constexpr(-1.0)"),
-    top_p_by_a_hair: ("_cutoffs.py", "return rank + ((call.flags", "return guess + ((call.flags"),
-    far_from_zero: ("_decide.py", "< 2.0**19", "< 2.0**99"),
-    tempered_weights: ("_decide.py", "temperature == 1 if", "temperature > 0 if"),
+    "sum-error": ("SUM_ERROR = tl.constexpr(2.0**-24)", lopsided_errors),
+    "race-slack": ("RACE_SLACK = tl.constexpr(-1.0)", dead_heat),
+    "top-p-in-float64": ("rank = guess", top_p_by_a_hair),
+    "range-of-sums": ("holds = rate > 0", far_from_zero),
+    "untempered-weights": ("holds = temperature > 0", tempered_weights),
+    "final-on-canvas": ("settled = row.live", canvas_beyond_float32),
+    "margin-deficit": ("margin_deficit = 1.0 - margin", nearly_certain_margins),
+    "leftmost-wins": ("wins_tie = rivals[:, None, :] > columns[:, :, None]", exact_ties),
+    "limit-slack": ("WITH_SLACK = tl.constexpr(1.0)", on_the_threshold),
+    "redo-in-doubt": ("pass", cut_among_near_ties),
+    "score-error": ("SCORE_ERROR = tl.constexpr(1e-9)", cut_among_near_ties),
+    "may-fall": ("may_fall = ranks >= last_in", cut_among_near_ties),
+    "may-rise": ("may_rise = ranks <= first_out", cut_among_near_ties),
+    "count-in-doubt": ("count_in_doubt = counts.most < 0", threshold_by_a_hair),
+    "sum-in-doubt": ("sum_in_doubt = counts.most < 0", entropy_bound_by_a_hair),
+    "entropy-carried": ("pass", entropy_bound_over_two_tiles),
 }
 
 
-@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.__name__)
-def test_each_guard_of_exactness_is_needed_and_enough(worst_exp2, tmp_path, case):
+@pytest.mark.parametrize("site", FAULTS)
+def test_each_guard_of_exactness_is_needed_and_enough(worst_exp2, tmp_path, site):
+    statement, case = FAULTS[site]
     assert case(Triton())
-    assert not case(mutant(tmp_path, *FAULTS[case])())
+    assert not case(mutant(tmp_path, site, statement)())
 
 
-def test_few_rows_are_redone(monkeypatch):
-    """Catches a bound so loose, or a fast path so broken, that float64 does all the work and hides it."""
-    queued, real = [], BUILDER.create_atomic_rmw
+@pytest.fixture
+def queued(monkeypatch):
+    """How many rows each program hands to float64."""
+    counts = []
+    real = BUILDER.create_atomic_rmw
 
     def count(operation, pointer, value, mask, semantics, scope):
         if "RELAXED" in str(semantics):
-            queued.append(int(value.data.sum()))
+            counts.append(int(value.data.sum()))
         return real(operation, pointer, value, mask, semantics, scope)
 
     monkeypatch.setattr(BUILDER, "create_atomic_rmw", count)
+    return counts
+
+
+def test_few_rows_are_redone(queued):
+    """Catches a bound so loose, or a fast path so broken, that float64 does all the work and hides it."""
     for dtype in (torch.bfloat16, torch.float64):
         logits = mixed_logits(7, 2000, dtype)
         assert agrees(Triton(), logits, scores=Scores.RAW)
@@ -223,3 +326,27 @@ def test_few_rows_are_redone(monkeypatch):
     assert queued == []
     assert agrees(Triton(), torch.zeros(2, 2048), uniforms=f64(0.5, 0.3))
     assert queued == [1]
+
+
+def test_only_candidates_near_the_cut_are_redone(queued):
+    logits = torch.cat([near_ties(3), 1.5 * near_ties(2), 0.5 * near_ties(2)])
+    assert selects_alike(Triton(), logits, Rule(), Window(7, 2))
+    assert queued == []
+    assert selects_alike(Triton(), logits, Rule(), Window(7, 3))
+    assert queued == [3]
+
+
+def test_a_selection_allocates_twice_and_runs_no_other_op():
+    ops = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            ops.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
+    rows = Rows(mixed_logits(4, 300).view(2, 2, 300).transpose(0, 1), 4)
+    law = Law(exclude=(7,), top_k=5, allowed=torch.ones(300, dtype=torch.bool).expand(2, 2, 300))
+    request = Request(Scores.PROCESSED, canvas_of(torch.full((2, 2), 7), 7))
+    with Recorder():
+        Triton().select(rows, law, KEYS, request, Rule(counted=7), Window(2, 1), None)
+    assert ops == ["empty", "new_empty"]

@@ -1,11 +1,12 @@
 """The Triton backend, which needs no compiled extension. docs/triton.md describes it.
 
-A draw is `_cutoffs` (with filters), `_scan` and `_decide`; `_launcher` starts them with the geometry of `_plan`.
+A draw is `_cutoffs` (with filters), `_scan` and `_decide`, and a selection adds `_select`. `_launcher` and `_stages`
+start them, with the arguments of `_records` and the geometry of `_plan`.
 """
 
 import re
 
-from mdm_kernels.backends._interface import Unavailable
+from mdm_kernels._core.kernels import Unavailable
 
 __all__ = ["Triton"]
 

@@ -6,25 +6,26 @@ A rank numbers those values in order. One pass over the row measures what lies a
 import triton
 import triton.language as tl
 
-from mdm_kernels.backends._triton._language import steps
+from mdm_kernels._core.limits import TIE_SLACK
+from mdm_kernels.backends._triton._language import INF, any_of, jit, steps
+from mdm_kernels.backends._triton._records import Call
 from mdm_kernels.backends._triton._rows import (
     CUTOFFS,
-    DROP_CROSSING,
-    INF,
     LOG2_E,
-    TOP_P_FIRST,
-    Call,
     Row,
     Tilt,
-    any_of,
     may_exclude,
     nothing,
     open_rows,
-    read,
+    program_entries,
+    read_allowed,
     row_array,
     tilted,
     weight,
 )
+
+#: min-p's cutoff is a hair low, so that a token right on it stays however the device's log rounds.
+MIN_P_STRETCH = tl.constexpr(1 + TIE_SLACK)  # fault: min-p-slack
 
 # What a search measures.
 COUNT = tl.constexpr(0)
@@ -41,7 +42,7 @@ def _spare_bits(plan: tl.constexpr) -> int:
     return {"fp16": 13, "bf16": 16}.get(plan.format, 0)
 
 
-@triton.jit
+@jit
 def _value(rank: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.format == "fp64":
         size = tl.abs(rank).to(tl.float64, bitcast=True)
@@ -50,7 +51,7 @@ def _value(rank: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return tl.where(rank < 0, -size, size)
 
 
-@triton.jit
+@jit
 def _rank(value: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """The lowest rank whose value is at least this float64."""
     if PLAN.format == "fp64":
@@ -61,15 +62,15 @@ def _rank(value: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return rank + (_value(rank, PLAN).to(tl.float64) < value).to(tl.int64)
 
 
-@triton.jit
+@jit
 def _tile(call: Call, row: Row, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """[rows, abreast * block]."""
     columns = first + tl.arange(0, PLAN.abreast * PLAN.block)[None, :]
     excluding = may_exclude(call, first, first + PLAN.abreast * PLAN.block)
-    return read(call, row.start[:, None], row.live[:, None], columns, excluding, PLAN)
+    return read_allowed(call, row, columns, excluding, PLAN)
 
 
-@triton.jit
+@jit
 def _top(call: Call, row: Row, PLAN: tl.constexpr) -> tl.tensor:
     top = _tile(call, row, call.vocabulary * 0, PLAN)
     for first in steps(PLAN.abreast * PLAN.block, call.vocabulary, PLAN.abreast * PLAN.block):
@@ -78,51 +79,54 @@ def _top(call: Call, row: Row, PLAN: tl.constexpr) -> tl.tensor:
     return tl.where((top > nothing(PLAN)) & (top < INF), top, 1.0)  # Any cutoff will do for an invalid row.
 
 
-@triton.jit
+@jit
 def _amounts(x: tl.tensor, tilt: Tilt, WHAT: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     if WHAT == COUNT:
-        amounts = tl.full(x.shape, 1.0, tl.float32)
+        amounts = tl.full(x.shape, 1, tl.int32)
     elif WHAT == EXACT_MASS:
         amounts = weight(x.to(tl.float64), tilt, PLAN)
     else:
-        top, rate = tilt.top.to(x.dtype), (tilt.inverse * (1.0 if PLAN.weights else LOG2_E)).to(tl.float32)
+        top = tilt.top.to(x.dtype)
+        rate = (tilt.inverse * (1.0 if PLAN.weights else LOG2_E)).to(tl.float32)
         powers = tl.log2((x / top).to(tl.float32)) if PLAN.weights else (x - top).to(tl.float32)
         amounts = tl.where(x >= tilt.cutoff.to(x.dtype), tl.exp2(powers * rate), 0.0)
     return amounts
 
 
-@triton.jit
+@jit
 def _measure(
     call: Call, row: Row, tilt: Tilt, pivots: tl.tensor, WHAT: tl.constexpr, PLAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """What lies at or above each of the [rows, n] values, and the whole. Threads keep their own sums until the end."""
-    SUMS: tl.constexpr = tl.float64 if WHAT == EXACT_MASS else tl.float32
-    above = tl.full((PLAN.rows, PLAN.pivots, PLAN.block), 0.0, SUMS)
-    whole = tl.full((PLAN.rows, PLAN.block), 0.0, SUMS)
+    SUMS: tl.constexpr = tl.int32 if WHAT == COUNT else tl.float64 if WHAT == EXACT_MASS else tl.float32
+    TOTALS: tl.constexpr = tl.int32 if WHAT == COUNT else tl.float64
+    above = tl.full((PLAN.rows, PLAN.pivots, PLAN.block), 0, SUMS)
+    whole = tl.full((PLAN.rows, PLAN.block), 0, SUMS)
     for first in steps(0, call.vocabulary, PLAN.abreast * PLAN.block):
         flat = _tile(call, row, first, PLAN)
         x = tl.reshape(flat, (PLAN.rows, PLAN.abreast, PLAN.block))
         amounts = tl.reshape(_amounts(flat, tilt, WHAT, PLAN), x.shape)
-        above += tl.sum(tl.where(x[:, None, :, :] >= pivots[:, :, None, None], amounts[:, None, :, :], 0.0), 2)
+        above += tl.sum(tl.where(x[:, None, :, :] >= pivots[:, :, None, None], amounts[:, None, :, :], 0), 2)
         whole += tl.sum(amounts, 1)
-    return tl.sum(above.to(tl.float64), 2), tl.sum(whole.to(tl.float64), 1)
+    return tl.sum(above.to(TOTALS), 2), tl.sum(whole.to(TOTALS), 1)
 
 
-@triton.jit
+@jit
 def _search(call: Call, row: Row, tilt: Tilt, hints: tl.tensor, WHAT: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """The highest rank at or above which the row has enough. `hints` are the first pivots, and affect only the time."""
+    wanted = row.live & (row.filters.top_k > 0 if WHAT == COUNT else row.filters.top_p < 1)
     high = _rank(tilt.top, PLAN)
-    low = tl.where(row.live[:, None], tl.minimum(_rank(tl.maximum(tilt.cutoff, nothing(PLAN)), PLAN), high), high)
+    low = tl.where(wanted[:, None], tl.minimum(_rank(tl.maximum(tilt.cutoff, nothing(PLAN)), PLAN), high), high)
     pivots = tl.minimum(tl.maximum(hints, low), high)
     unsettled = tl.max((low < high).to(tl.int32))
     for _ in steps(0, unsettled * MOST_PASSES, 1):
         if unsettled != 0:
             above, whole = _measure(call, row, tilt, _value(pivots, PLAN), WHAT, PLAN)
             if WHAT == COUNT:
-                enough = above >= call.top_k.to(tl.float64)
+                enough = above >= row.filters.top_k[:, None]
             else:
-                target = whole[:, None] * tl.full((), call.top_p, tl.float64)
-                enough = tl.where((call.flags & DROP_CROSSING) != 0, above > target, above >= target)
+                target = (whole * row.filters.top_p)[:, None]
+                enough = tl.where(call.law.drop_crossing != 0, above > target, above >= target)
             low = tl.max(tl.where(enough, pivots, low), 1)[:, None]
             high = tl.maximum(tl.min(tl.where(enough, high, pivots - 1), 1)[:, None], low)
             width = (high - low).to(tl.uint64)  # float64's ranks span more than 2^63.
@@ -132,39 +136,47 @@ def _search(call: Call, row: Row, tilt: Tilt, hints: tl.tensor, WHAT: tl.constex
     return low
 
 
-@triton.jit
+@jit
 def _top_p(call: Call, row: Row, tilt: Tilt, hints: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Float32 finds a guess. Float64 has the last word, in one pass if the guess is right."""
     guess = _search(call, row, tilt, hints, ROUGH_MASS, PLAN)
     place = tl.arange(0, PLAN.pivots)[None, :].to(tl.int64)
     stride = 1 << tl.minimum((place >> 1) * (12 if PLAN.format == "fp64" else 5), 48)
-    rank = _search(call, row, tilt, tl.where((place & 1) == 0, guess + stride, guess + 1 - stride), EXACT_MASS, PLAN)
-    return rank + ((call.flags & DROP_CROSSING) != 0).to(tl.int64)
+    near = tl.where((place & 1) == 0, guess + stride, guess + 1 - stride)
+    rank = _search(call, row, tilt, near, EXACT_MASS, PLAN)  # fault: top-p-in-float64
+    return rank + (call.law.drop_crossing != 0).to(tl.int64)
 
 
-@triton.jit
+@jit
+def _min_p(row: Row, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
+    min_p = row.filters.min_p[:, None]
+    fall = row.temperature[:, None] * MIN_P_STRETCH * tl.log(min_p)
+    return _rank(tilt.top * tl.where(tilt.plain, min_p, tl.exp(fall)) if PLAN.weights else tilt.top + fall, PLAN)
+
+
+@jit
+def _cutoff(call: Call, row: Row, PLAN: tl.constexpr) -> tl.tensor:
+    filters = row.filters
+    top = _top(call, row, PLAN)
+    tilt = tilted(top, row.temperature, tl.full(top.shape, -INF, tl.float64))
+    rank = _rank(tilt.cutoff, PLAN)
+    # Most cutoffs lie within 14 nats of the top.
+    falls = (tl.arange(0, PLAN.pivots)[None, :] + 1).to(tl.float64) * (-14.0 / PLAN.pivots)
+    hints = _rank(tilt.top * tl.exp(falls) if PLAN.weights else tilt.top + falls, PLAN)
+    if any_of(filters.top_k > 0):
+        rank = tl.where(filters.top_k[:, None] > 0, _search(call, row, tilt, hints, COUNT, PLAN), rank)
+    if any_of(filters.top_p < 1):
+        seen = tl.where(call.law.top_p_first != 0, -INF, _value(rank, PLAN).to(tl.float64))
+        tilt_seen = Tilt(tilt.top, tilt.boost, tilt.inverse, tilt.plain, seen)
+        rank = tl.where(filters.top_p[:, None] < 1, tl.maximum(rank, _top_p(call, row, tilt_seen, hints, PLAN)), rank)
+    if any_of(filters.min_p > 0):
+        rank = tl.where(filters.min_p[:, None] > 0, tl.maximum(rank, _min_p(row, tilt, PLAN)), rank)
+    return tl.minimum(tl.reshape(_value(rank, PLAN).to(tl.float64), top.shape), top)
+
+
+@jit
 def find_cutoffs(call: Call, PLAN: tl.constexpr) -> None:
-    slot = tl.program_id(0) * PLAN.rows + tl.arange(0, PLAN.rows)
-    row = open_rows(call, slot, slot < call.batch, PLAN)
-    if any_of(row.live):
-        top = _top(call, row, PLAN)
-        cutoff = tl.full(top.shape, -INF, tl.float64)
-        tilt = tilted(top, row.temperature, cutoff)
-        rank = _rank(tilt.cutoff, PLAN)
-        # Most cutoffs lie within 14 nats of the top.
-        falls = (tl.arange(0, PLAN.pivots)[None, :] + 1).to(tl.float64) * (-14.0 / PLAN.pivots)
-        hints = _rank(tilt.top * tl.exp(falls) if PLAN.weights else tilt.top + falls, PLAN)
-        if call.top_k > 0:
-            rank = _search(call, row, tilt, hints, COUNT, PLAN)
-        if tl.full((), call.top_p, tl.float64) < 1.0:
-            seen = tl.where((call.flags & TOP_P_FIRST) != 0, -INF, _value(rank, PLAN).to(tl.float64))
-            tilt_seen = Tilt(tilt.top, tilt.boost, tilt.inverse, tilt.plain, seen)
-            rank = tl.maximum(rank, _top_p(call, row, tilt_seen, hints, PLAN))
-        min_p = tl.full((), call.min_p, tl.float64)
-        if min_p > 0:
-            fall = row.temperature[:, None] * tl.full((), call.log_min_p, tl.float64)
-            # For weights it is in base 2, so that a power of two stays exact.
-            least = tilt.top * tl.where(tilt.plain, min_p, tl.exp2(fall)) if PLAN.weights else tilt.top + fall
-            rank = tl.maximum(rank, _rank(least, PLAN))
-        cutoff = tl.minimum(tl.reshape(_value(rank, PLAN).to(tl.float64), top.shape), top)
-        tl.store(row_array(call, CUTOFFS, slot, tl.float64), cutoff, row.live)
+    entry = program_entries(call, PLAN)
+    if any_of(entry.live):
+        cutoff = _cutoff(call, open_rows(call, entry, PLAN), PLAN)
+        tl.store(row_array(call, CUTOFFS, entry.slot, tl.float64), cutoff, entry.live)

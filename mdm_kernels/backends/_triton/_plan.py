@@ -24,7 +24,7 @@ class Plan:
     scored: bool = False
     block: int = 0  # Tokens in a block.
     rows: int = 1  # Rows in a program.
-    abreast: int = 1  # Blocks of one row that a program takes at once.
+    abreast: int = 1  # Blocks of one row that a program takes at once. In a selection, entries that it sorts at once.
     warps: int = 4
     registers: int | None = None  # Left to itself, ptxas spills in the larger kernels to fit one more program.
     # The scan alone. A block is [depth, lanes, 8] tokens, and a warp loads [lanes, 8] with one instruction.
@@ -35,6 +35,7 @@ class Plan:
     filtered: bool = False
     raw: bool = False
     tempered: bool = False
+    allowed: str = ""  # "flags" or "bits". The other stages find out at run time.
     # The search for cutoffs alone.
     pivots: int = 0
 
@@ -62,6 +63,7 @@ class Task(NamedTuple):
     tempered: bool
     aligned: bool
     strided: bool
+    allowed: str
 
 
 class Plans(NamedTuple):
@@ -92,7 +94,8 @@ def draw_plans(task: Task, coarse: bool) -> Plans:
         return Plans(cutoffs, None, draw(block=block, rows=rows, registers=128), None)
 
     long = task.vocabulary > LONG_ROW
-    lanes, depth = 64 // task.dtype.itemsize, 4 if long else 1
+    lanes = 64 // task.dtype.itemsize
+    depth = 4 if long else 1
     block = depth * lanes * 8
     rows = 8 if coarse and not long else 2 if coarse else 1
     scan = draw(
@@ -105,6 +108,7 @@ def draw_plans(task: Task, coarse: bool) -> Plans:
         strided=task.strided,
         filtered=task.filtered,
         raw=task.raw,
+        allowed=task.allowed,
         tempered=task.tempered and task.weights and task.method == "gumbel",
     )
     redo = draw(block=block, rows=rows, abreast=(8192 if coarse else 1024) // block, registers=255)
@@ -117,9 +121,9 @@ def draw_plans(task: Task, coarse: bool) -> Plans:
     )
 
 
-def batch_size(rows: int, row_words: int, machine: Machine) -> int:
-    """Rows for one round of launches, given the scratch that each needs."""
-    return min(rows, max(1, SCRATCH_WORDS // row_words), 32 if machine.coarse else rows)
+def batch_size(entries: int, row_words: int, width: int) -> int:
+    """Entries for one round of launches, given the scratch that each needs: whole sequences of `width`."""
+    return min(entries, max(1, SCRATCH_WORDS // max(1, row_words * width)) * width)
 
 
 def scan_span(plan: Plan, rows: int, vocabulary: int, machine: Machine) -> int:
@@ -136,6 +140,16 @@ def scan_span(plan: Plan, rows: int, vocabulary: int, machine: Machine) -> int:
 def redo_programs(plan: Plan, rows: int, vocabulary: int, machine: Machine) -> int:
     pieces = ceil_div(rows, plan.rows) * ceil_div(vocabulary, plan.abreast * plan.block)
     return min(pieces, 2 if machine.coarse else 3 * machine.processors)
+
+
+@functools.lru_cache(maxsize=64)
+def rank_plan(width: int, counted: torch.dtype | None, coarse: bool) -> Plan:
+    """A GPU has one for every width. It needs the format of the logits only to read a `counted` id."""
+    format = "" if counted is None else _FORMATS[counted]
+    if not coarse:
+        return Plan(format, block=256, abreast=32, registers=255)
+    block = _padded(width)
+    return Plan(format, block=block, abreast=block, rows=min(16, 1024 // block))
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,23 +1,15 @@
-"""What every stage of a draw shares: its arguments, a row's state, reading tokens, and their float64 weights."""
+"""What every stage of a draw shares: a row's state, reading its tokens, and their float64 weights."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from mdm_kernels.backends._triton._noise import element, key_and_coordinate, optional
+from mdm_kernels.backends._triton._language import INF, NAN_BITS, element, jit, only_if, optional, per_row
+from mdm_kernels.backends._triton._noise import row_keys
+from mdm_kernels.backends._triton._records import Call, Layout
 
-INF = tl.constexpr(float("inf"))
-NAN = tl.constexpr(0x7FC00000)  # As bits: Triton checks that globals still equal themselves before each launch.
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-# Bits of `Call.flags`.
-NEGATIVES_ARE_ZERO = tl.constexpr(1)
-FILTERED = tl.constexpr(2)
-TOP_P_FIRST = tl.constexpr(4)
-DROP_CROSSING = tl.constexpr(8)
-RAW_SCORES = tl.constexpr(16)
-EXACT = tl.constexpr(32)
 
 # The fields of a block's summary, of 8 bytes each. The last two exist only with scores.
 TOP = tl.constexpr(0)  # The largest value, or +inf if the block makes its row invalid.
@@ -25,60 +17,44 @@ DRAW = tl.constexpr(1)  # The sum of the weights, or the two best entrants of th
 MASS = tl.constexpr(2)  # The sum of the weights of the scored distribution.
 MOMENT = tl.constexpr(3)  # The sum of those weights times their logarithms.
 
-# The per-row arrays at the start of the scratch memory. The length of the queue follows, and then the summaries.
+# The per-row arrays at the start of the scratch memory. A word with the queue's counters follows, then the summaries.
 CUTOFFS = tl.constexpr(0)
 QUEUE = tl.constexpr(1)  # The rows to redo in float64.
 TICKETS = tl.constexpr(2)  # How many pieces of each are done.
 ROW_ARRAYS = tl.constexpr(3)
 
-#: `Call.exclude_table` has an int32 with a bit for each of 8 tokens, and then a flag for each page of this many.
+#: The table of excluded ids has a flag for each page of this many tokens.
 PAGE = tl.constexpr(4096)
 
 
-class Call(NamedTuple):
-    """The run-time arguments of a draw. Tensors are addresses, with 0 for none."""
+class Entry(NamedTuple):
+    """The entries that a program works on. Each field here, and in `Row`, has a value for each of them."""
 
-    data: Any
-    index: Any
-    row_stride: Any
-    column_stride: Any
-    vocabulary: Any
-    size: Any
-    first_row: Any  # This launch covers `batch` of the `size` rows.
-    batch: Any
-    span: Any
-    flags: Any
-    exclude_low: Any  # Ids in [low, high) are excluded if the table says so, or if there is no table.
-    exclude_high: Any
-    exclude_table: Any
-    temperature: Any
-    temperatures: Any
+    slot: Any  # Its number within the batch.
+    number: Any  # Within the call.
+    present: Any
+    place: Any
+    live: Any  # Present, and not skipped. Nothing may be looked up for any other.
+
+
+class Filters(NamedTuple):
+    """Each is off where it is out of range."""
+
     top_k: Any
     top_p: Any
     min_p: Any
-    log_min_p: Any  # In base 2 for weights. From the host, since a GPU's log2 of a power of two need not be whole.
-    noise_floor: Any
-    first_token: Any
-    uniforms: Any
-    tokens: Any
-    scores: Any
-    sequences: Any  # If given, each token is also written at its row's id.
-    scratch: Any
-    source: Any
 
 
 class Row(NamedTuple):
-    """Vectors, with an entry for each row that a program works on."""
-
-    slot: Any  # The row's number within the launch.
-    present: Any
-    live: Any  # Present, and to be read.
+    entry: Any
+    live: Any
     start: Any  # The address of its first token.
-    id: Any
-    key: Any
-    coordinate: Any
+    allowed: Any  # The address of its first flag.
+    keys: Any
+    in_range: Any  # Its options are. If not, the row is invalid.
     greedy: Any
-    temperature: Any  # 1 where greedy.
+    temperature: Any  # 1 where greedy or out of range.
+    filters: Any
     cutoff: Any
     summary: Any  # An address.
 
@@ -114,69 +90,119 @@ def nothing(plan: Any) -> float:
     return 0.0 if plan.weights else float("-inf")
 
 
-@triton.jit
-def any_of(flags: tl.tensor) -> tl.tensor:
-    return tl.sum(flags.to(tl.int32), 0) != 0
-
-
-@triton.jit
+@jit
 def block_count(call: Call, PLAN: tl.constexpr) -> tl.tensor:
     return (call.vocabulary + (PLAN.block - 1)) // PLAN.block
 
 
-@triton.jit
+@jit
 def row_array(call: Call, WHICH: tl.constexpr, slot: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return (call.scratch + (call.batch.to(tl.int64) * WHICH + slot) * 8).to(tl.pointer_type(DTYPE))
+    return (call.batch.scratch + (call.batch.size.to(tl.int64) * WHICH + slot) * 8).to(tl.pointer_type(DTYPE))
 
 
-@triton.jit
-def open_rows(call: Call, slot: tl.tensor, present: tl.tensor, PLAN: tl.constexpr) -> Row:
-    slot = slot.to(tl.int64)
-    n = slot + call.first_row
-    index = optional(call.index, n, present, n)
-    live = present & (index >= 0)
-    ids = optional(call.source.ids, n, live, n)
-    key, coordinate = key_and_coordinate(call.source, ids, live)
-    temperature = optional(call.temperatures, n, live, tl.full(n.shape, call.temperature, tl.float64))
-    greedy = temperature == 0
-    cutoffs = tl.where((call.flags & FILTERED) != 0, call.scratch + call.batch.to(tl.int64) * (8 * CUTOFFS), 0)
-    cutoff = optional(cutoffs, slot, live, tl.full(n.shape, -INF, tl.float64))
-    blocks = block_count(call, PLAN)
-    summary = call.scratch + (call.batch.to(tl.int64) * ROW_ARRAYS + 1 + slot * blocks * field_count(PLAN)) * 8
-    start = call.data + index * call.row_stride * value_bytes(PLAN)
-    temperature = tl.where(greedy, 1.0, temperature)
-    return Row(slot, present, live, start, ids, key, coordinate, greedy, temperature, cutoff, summary)
-
-
-@triton.jit
+@jit
 def field(summary: tl.tensor, WHICH: tl.constexpr, block: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return (summary + (block * field_count(PLAN) + WHICH).to(tl.int64) * 8).to(tl.pointer_type(tl.float64))
 
 
-@triton.jit
+@jit
+def open_entries(call: Call, slot: tl.tensor, present: tl.tensor) -> Entry:
+    slot = slot.to(tl.int64)
+    number = slot + call.batch.first
+    place = optional(call.places, number, present, number)
+    live = present & (place >= 0)
+    if call.candidates.flags != 0:
+        live &= tl.load(element(call.candidates.flags, place, tl.uint8), live) != 0
+    if call.candidates.tokens != 0:
+        live &= tl.load(element(call.candidates.tokens, place, tl.int64), live) == call.candidates.mask_id
+    return Entry(slot, number, present, place, live)
+
+
+@jit
+def program_entries(call: Call, PLAN: tl.constexpr) -> Entry:
+    """For a stage with one program for each `PLAN.rows` entries."""
+    slot = tl.program_id(0) * PLAN.rows + tl.arange(0, PLAN.rows)
+    return open_entries(call, slot, slot < call.batch.size)
+
+
+@jit
+def _offset(layout: Layout, rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Where these rows start, in elements."""
+    offset = rows * layout.outer_stride
+    if layout.inner != 1:
+        outer = (rows.to(tl.int32) // layout.inner).to(tl.int64)
+        offset = outer * layout.outer_stride + (rows - outer * layout.inner) * layout.inner_stride
+    return optional(layout.starts, rows, mask, offset)
+
+
+@jit
+def row_start(call: Call, entry: Entry, PLAN: tl.constexpr) -> tl.tensor:
+    pick = optional(call.picks, entry.number, entry.live, entry.place)
+    return call.data + _offset(call.layout, pick, entry.live) * value_bytes(PLAN)
+
+
+@jit
+def _filters(call: Call, entry: Entry) -> tuple[Filters, tl.tensor]:
+    """And whether all three are in range."""
+    top_k = per_row(call.law.top_k, entry.place, entry.live, tl.int64)
+    top_p = per_row(call.law.top_p, entry.place, entry.live, tl.float64)
+    min_p = per_row(call.law.min_p, entry.place, entry.live, tl.float64)
+    in_range = (top_k >= 0) & (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    top_k = tl.where(in_range & (top_k < call.vocabulary), top_k, 0).to(tl.int32)
+    return Filters(top_k, tl.where(in_range, top_p, 1.0), tl.where(in_range, min_p, 0.0)), in_range
+
+
+@jit
+def open_rows(call: Call, entry: Entry, PLAN: tl.constexpr) -> Row:
+    """The compiler drops whatever a stage does not use."""
+    live = entry.live
+    filters, in_range = _filters(call, entry)
+    temperature = per_row(call.law.temperature, entry.place, live, tl.float64)
+    greedy = temperature == 0
+    tempered = (temperature > 0) & (temperature < INF)
+    in_range &= greedy | tempered
+    if call.uniforms != 0:
+        u = tl.load(element(call.uniforms, entry.number, tl.float64), live)
+        in_range &= (u >= 0) & (u < 1)
+
+    cutoff = tl.full(live.shape, -INF, tl.float64)
+    if call.filtered != 0:
+        cutoff = tl.load(row_array(call, CUTOFFS, entry.slot, tl.float64), live, other=-INF)
+    mask = call.law.allowed
+    allowed = mask.flags + _offset(mask.layout, entry.place, live) * tl.where(mask.packed != 0, 4, 1)
+    summaries = call.batch.scratch + (call.batch.size.to(tl.int64) * ROW_ARRAYS + 1) * 8
+    summary = summaries + entry.slot * block_count(call, PLAN) * (field_count(PLAN) * 8)
+    start = row_start(call, entry, PLAN)
+    keys = row_keys(call.keys, entry.place, live)
+    temperature = tl.where(tempered, temperature, 1.0)
+    return Row(entry, live, start, allowed, keys, in_range, greedy, temperature, filters, cutoff, summary)
+
+
+@jit
 def may_exclude(call: Call, first: tl.tensor, end: tl.tensor) -> tl.tensor:
     """False if no id in [first, end) is excluded. The range must lie within one page."""
-    overlaps = (first < call.exclude_high) & (end > call.exclude_low)
-    page = element(call.exclude_table, (call.vocabulary + 7) // 8 + first // PAGE, tl.int32)
-    return overlaps & (tl.load(page, overlaps & (call.exclude_table != 0), other=1) != 0)
+    exclude = call.law.exclude
+    overlaps = (first < exclude.high) & (end > exclude.low)
+    page = element(exclude.table, (call.vocabulary + 7) // 8 + first // PAGE, tl.int32)
+    return overlaps & (tl.load(page, overlaps & (exclude.table != 0), other=1) != 0)
 
 
-@triton.jit
+@jit
 def screen(call: Call, x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Turn negative weights into zero or NaN. NaN and +inf are then all that can make a row invalid."""
     if PLAN.weights:
-        negative = tl.where((call.flags & NEGATIVES_ARE_ZERO) != 0, 0, NAN).to(tl.float32, bitcast=True)
+        negative = tl.where(call.law.negatives_are_zero != 0, 0, NAN_BITS).to(tl.float32, bitcast=True)
         x = tl.where(x < 0, negative.to(x.dtype), x)
     return x
 
 
-@triton.jit
+@jit
 def read(
     call: Call, start: tl.tensor, live: tl.tensor, columns: tl.tensor, excluding: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
     """Any tokens, one by one, as float32 or float64. Those that are excluded or outside the row are `nothing`."""
     inside = live & (columns >= 0) & (columns < call.vocabulary)
-    address = start + columns.to(tl.int64) * (call.column_stride.to(tl.int64) * value_bytes(PLAN))
+    address = start + columns.to(tl.int64) * value_bytes(PLAN) * call.token_stride
     x = tl.load(address.to(tl.pointer_type(stored_type(PLAN))), inside)
     if PLAN.format == "bf16":
         x = (x.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -184,47 +210,69 @@ def read(
         x = x.to(tl.float32)
     x = tl.where(inside, screen(call, x, PLAN), nothing(PLAN))
     if excluding:
-        suspect = inside & (columns >= call.exclude_low) & (columns < call.exclude_high)
-        flags = element(call.exclude_table, columns >> 3, tl.int32)
-        listed = (tl.load(flags, tl.where(call.exclude_table != 0, suspect, False), other=-1) >> (columns & 7) & 1) != 0
+        exclude = call.law.exclude
+        suspect = inside & (columns >= exclude.low) & (columns < exclude.high)
+        flags = tl.load(element(exclude.table, columns >> 3, tl.int32), only_if(exclude.table != 0, suspect), other=-1)
+        listed = (flags >> (columns & 7) & 1) != 0
         x = tl.where(suspect & listed & (x < INF), nothing(PLAN), x)  # An excluded NaN still spoils its row.
     return x
 
 
-@triton.jit
+@jit
+def read_allowed(call: Call, row: Row, columns: tl.tensor, excluding: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """[rows, n]: as `read`, and a token that is not allowed is `nothing` too, whatever the row holds there."""
+    x = read(call, row.start[:, None], row.live[:, None], columns, excluding, PLAN)
+    if call.law.allowed.flags != 0:
+        packed = call.law.allowed.packed != 0
+        inside = row.live[:, None] & (columns >= 0) & (columns < call.vocabulary)
+        byte = tl.load(element(row.allowed[:, None], columns >> tl.where(packed, 3, 0), tl.uint8), inside)
+        x = tl.where((byte.to(tl.int32) & tl.where(packed, 1 << (columns & 7), 0xFF)) != 0, x, nothing(PLAN))
+    return x
+
+
+@jit
 def read_exactly(call: Call, row: Row, columns: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """float64 [rows, n]."""
-    return read(call, row.start[:, None], row.live[:, None], columns, call.exclude_high > 0, PLAN).to(tl.float64)
+    return read_allowed(call, row, columns, call.law.exclude.high > 0, PLAN).to(tl.float64)
 
 
-@triton.jit
+@jit
+def is_valid(row: Row, top: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return row.live & row.in_range & (top > nothing(PLAN)) & (top < INF)
+
+
+@jit
 def tilted(top: tl.tensor, temperature: tl.tensor, cutoff: tl.tensor) -> Tilt:
     boost = tl.where(temperature < 2.0**-500, tl.full(top.shape, 2.0**500, tl.float64), 1.0)
     inverse = 1.0 / (temperature * boost)
     return Tilt(top[:, None], boost[:, None], inverse[:, None], (temperature == 1)[:, None], cutoff[:, None])
 
 
-@triton.jit
+@jit
+def scored_temperature(call: Call, row: Row) -> tl.tensor:
+    return tl.where(call.raw_scores != 0, 1.0, row.temperature)
+
+
+@jit
 def scored_tilt(call: Call, row: Row, top: tl.tensor) -> Tilt:
-    raw = (call.flags & RAW_SCORES) != 0
-    return tilted(top, tl.where(raw, 1.0, row.temperature), tl.where(raw, -INF, row.cutoff))
+    return tilted(top, scored_temperature(call, row), tl.where(call.raw_scores != 0, -INF, row.cutoff))
 
 
-@triton.jit
+@jit
 def level(x: tl.tensor, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
     """The logarithm of the weight, which is 0 at the top."""
     gap = tl.log(x) - tl.log(tilt.top) if PLAN.weights else x - tilt.top
     return tl.where(x >= tilt.cutoff, gap * tilt.boost * tilt.inverse, -INF)
 
 
-@triton.jit
+@jit
 def unit(top: tl.tensor) -> tl.tensor:
     """Untempered weights are used as they are, times this power of two, which keeps their sum in range."""
     one = tl.full(top.shape, 1.0, tl.float64)
     return tl.where(top > 2.0**500, one * 2.0**-600, tl.where(top < 2.0**-500, one * 2.0**600, one))
 
 
-@triton.jit
+@jit
 def weight(x: tl.tensor, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.weights:
         w = tl.where(x >= tilt.cutoff, x * unit(tilt.top), 0.0)

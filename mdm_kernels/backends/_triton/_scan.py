@@ -3,25 +3,23 @@
 A tile is [depth, workers, lanes, 8] tokens. A worker is a warp and has one block, so no reduction leaves its warp.
 """
 
-import triton
 import triton.language as tl
 
-from mdm_kernels.backends._triton._language import fma32, steps
-from mdm_kernels.backends._triton._noise import GUMBEL_LEAD, lead_bits, words
+from mdm_kernels.backends._triton._language import INF, any_of, fma32, jit, only_if, steps
+from mdm_kernels.backends._triton._noise import GUMBEL_LEAD, RowKeys, lead_bits, words
+from mdm_kernels.backends._triton._records import Call
 from mdm_kernels.backends._triton._rows import (
     DRAW,
-    INF,
     LOG2_E,
     MASS,
     MOMENT,
     ROW_ARRAYS,
     TOP,
-    Call,
     Row,
-    any_of,
     field,
     field_count,
     nothing,
+    open_entries,
     open_rows,
     row_array,
     value_bytes,
@@ -34,13 +32,13 @@ ROUNDER = tl.constexpr(1.5 * 2**23)
 REACH = tl.constexpr(100.0)
 
 
-@triton.jit
+@jit
 def anchor(top: tl.tensor, rate: tl.tensor) -> tl.tensor:
     """A block's weights are 2^(x * rate - anchor): an integer near top * rate, which each stage works out alike."""
     return (top.to(tl.float32) * rate.to(tl.float32) + ROUNDER) - ROUNDER
 
 
-@triton.jit
+@jit
 def fast_weights(x: tl.tensor, top: tl.tensor, rate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """2^(x * rate - anchor) in float32, and x as it was used. The error does not grow with top - x.
 
@@ -59,7 +57,7 @@ def fast_weights(x: tl.tensor, top: tl.tensor, rate: tl.tensor) -> tuple[tl.tens
     return bits.to(tl.float32, bitcast=True), x
 
 
-@triton.jit
+@jit
 def _total(w: tl.tensor) -> tl.tensor:
     """Each worker's sum: three roundings in float32, whatever order the compiler picks, and the rest in float64."""
     pairs = tl.reshape(w, (w.shape[0], w.shape[1], w.shape[2], 2, 2, 2))
@@ -67,11 +65,12 @@ def _total(w: tl.tensor) -> tl.tensor:
     return tl.sum(tl.sum(eights.to(tl.float64), 0), 1)
 
 
-@triton.jit
+@jit
 def _least_noise(call: Call, row: Row, shift: tl.tensor, group: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """A lower bound on E + noise_floor from each token's leading bits, in the rotated order of the tile."""
-    key, coordinate = row.key[None, :, None], row.coordinate[None, :, None]
-    w0, w1, w2, w3 = words(call.source, GUMBEL_LEAD, key, coordinate, group + (call.first_token >> 3))
+    own = row.keys
+    keys = RowKeys(own.seed[None, :, None], own.offset[None, :, None], own.coordinate[None, :, None])
+    w0, w1, w2, w3 = words(keys, GUMBEL_LEAD, group + (call.law.first_token >> 3))
     if not PLAN.aligned:
         turn = (shift & 4)[None, :, None] != 0
         w0, w1, w2, w3 = tl.where(turn, w2, w0), tl.where(turn, w3, w1), tl.where(turn, w0, w2), tl.where(turn, w1, w3)
@@ -86,12 +85,12 @@ def _least_noise(call: Call, row: Row, shift: tl.tensor, group: tl.tensor, PLAN:
         )
     lane = tl.arange(0, 8)[None, None, None, :]
     lead = lead_bits(w0[:, :, :, None], w1[:, :, :, None], w2[:, :, :, None], w3[:, :, :, None], lane)
-    floor = tl.floor(tl.full((), call.noise_floor, tl.float64) * 2.0**16) * 2.0**-16
+    floor = tl.floor(call.law.noise_floor * 2.0**16) * 2.0**-16
     # These are the bits of 128 + lead / 2^16, which saves a conversion. The sum is exact.
     return (lead | 0x43000000).to(tl.float32, bitcast=True) + (floor - 128.0).to(tl.float32)
 
 
-@triton.jit
+@jit
 def _handicap(x: tl.tensor, top: tl.tensor, half_gap: tl.tensor, rate: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """At most 1.0001 / weight, where the block's top has a weight of 1. Every clamp errs downward."""
     rate = tl.where(rate < 2.0**100, rate, 2.0**100)
@@ -105,7 +104,7 @@ def _handicap(x: tl.tensor, top: tl.tensor, half_gap: tl.tensor, rate: tl.tensor
     return result
 
 
-@triton.jit
+@jit
 def _two_best(cost: tl.tensor, shift: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Each worker's cheapest token (low word), and a lower bound on the cost of all its others (high word)."""
     # Costs order as their bits do, with NaN last. Their low bits make way for the token's place in the block.
@@ -122,7 +121,7 @@ def _two_best(cost: tl.tensor, shift: tl.tensor, PLAN: tl.constexpr) -> tl.tenso
     return (second.to(tl.uint64) << 32 | token.to(tl.uint64)).to(tl.float64, bitcast=True)
 
 
-@triton.jit
+@jit
 def _summarise(call: Call, row: Row, x: tl.tensor, shift: tl.tensor, block: tl.tensor, PLAN: tl.constexpr) -> None:
     largest = tl.max(tl.max(tl.max(x, 3), 0), 1)
     top = tl.where(largest > nothing(PLAN), largest, 1.0)[None, :, None, None]
@@ -159,16 +158,40 @@ def _summarise(call: Call, row: Row, x: tl.tensor, shift: tl.tensor, block: tl.t
     tl.store(field(row.summary, TOP, block, PLAN)[:, None] + fields, summary, wanted)
 
 
-@triton.jit
+@jit
+def _for_each(worker: tl.tensor, row: Row) -> Row:
+    """With a value for each worker in the fields that the scan uses."""
+    keys = RowKeys(*[tl.broadcast_to(part, worker.shape) for part in row.keys])
+    return Row(
+        entry=row.entry,
+        live=only_if(row.live, tl.full(worker.shape, 1, tl.int1)),
+        start=tl.broadcast_to(row.start, worker.shape),
+        allowed=tl.broadcast_to(row.allowed, worker.shape),
+        keys=keys,
+        in_range=row.in_range,
+        greedy=row.greedy,
+        temperature=tl.broadcast_to(row.temperature, worker.shape),
+        filters=row.filters,
+        cutoff=tl.broadcast_to(row.cutoff, worker.shape),
+        summary=tl.broadcast_to(row.summary, worker.shape),
+    )
+
+
+@jit
 def scan(call: Call, PLAN: tl.constexpr) -> None:
-    program, parts = tl.program_id(0), (call.vocabulary + call.span - 1) // call.span
-    tl.store(row_array(call, ROW_ARRAYS, program, tl.int32), 0, program == 0)  # Empty the queue.
+    program = tl.program_id(0)
+    span = call.batch.span
+    parts = (call.vocabulary + span - 1) // span
+    tl.store(row_array(call, ROW_ARRAYS, program, tl.int64), 0, program == 0)  # Zero both of the queue's counters.
     worker = tl.arange(0, PLAN.rows * PLAN.abreast)
-    slot = program // parts * PLAN.rows + worker // PLAN.abreast
-    row = open_rows(call, slot, slot < call.batch, PLAN)
-    if any_of(row.live):
+    slot = program // parts * PLAN.rows
+    if PLAN.rows > 1:  # A single row is opened in scalars, so that the compiler knows that all workers share them.
+        slot += worker // PLAN.abreast
+    entry = open_entries(call, slot, slot < call.batch.size)
+    if any_of(entry.live) if PLAN.rows > 1 else entry.live:
+        row = _for_each(worker, open_rows(call, entry, PLAN))
         shift = (row.start // value_bytes(PLAN) & (0 if PLAN.aligned else 7)).to(tl.int32)
-        begin = program % parts * call.span
-        for first in steps(begin, tl.minimum(begin + call.span, call.vocabulary), PLAN.abreast * PLAN.block):
+        begin = program % parts * span
+        for first in steps(begin, tl.minimum(begin + span, call.vocabulary), PLAN.abreast * PLAN.block):
             block = first // PLAN.block + worker % PLAN.abreast
             _summarise(call, row, read_tile(call, row, shift, first, block, PLAN), shift, block, PLAN)

@@ -5,38 +5,35 @@ and g + 1. Taking each of the 8 places from one or the other gives the group's t
 a group matters to no sum or maximum, and a group keeps to one call of Philox.
 """
 
-import triton
 import triton.language as tl
 
-from mdm_kernels.backends._triton._noise import element
-from mdm_kernels.backends._triton._rows import (
-    INF,
-    Call,
-    Row,
-    may_exclude,
-    nothing,
-    read,
-    screen,
-    stored_type,
-    value_bytes,
-)
+from mdm_kernels.backends._triton._language import INF, element, jit, only_if
+from mdm_kernels.backends._triton._records import Call
+from mdm_kernels.backends._triton._rows import Row, may_exclude, nothing, read, screen, stored_type, value_bytes
 
 
-@triton.jit
+@jit
 def groups(block: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """[depth, workers, lanes]: the groups of each worker's block."""
     inner = tl.arange(0, PLAN.depth)[:, None, None] * PLAN.lanes + tl.arange(0, PLAN.lanes)[None, None, :]
     return block[None, :, None] * (PLAN.block // 8) + inner
 
 
-@triton.jit
+@jit
 def _flat(per_worker: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """[workers] as a column of [depth * workers]."""
     repeated = tl.broadcast_to(per_worker[None, :, None], (PLAN.depth, per_worker.shape[0], 1))
     return tl.reshape(repeated, (PLAN.depth * per_worker.shape[0], 1))
 
 
-@triton.jit
+@jit
+def _first_groups(block: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """A column of [depth * workers]: the group of each line's first lane."""
+    WORKERS: tl.constexpr = block.shape[0]
+    return _flat(block, PLAN) * (PLAN.block // 8) + tl.arange(0, PLAN.depth * WORKERS)[:, None] // WORKERS * PLAN.lanes
+
+
+@jit
 def _vectors(
     row: Row, shift: tl.tensor, block: tl.tensor, tail: tl.tensor, EDGE: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
@@ -48,13 +45,17 @@ def _vectors(
     UNITS: tl.constexpr = 4 if PACKED else 8  # In a vector.
     WORKERS: tl.constexpr = block.shape[0]
     unit = tl.arange(0, PLAN.lanes * UNITS)[None, :]
-    first = _flat(block, PLAN) * (PLAN.block // 8) + tl.arange(0, PLAN.depth * WORKERS)[:, None] // WORKERS * PLAN.lanes
+    first = _first_groups(block, PLAN)
     turn = _flat(shift, PLAN)
-    address = _flat(row.start, PLAN) + (first * 8 - turn).to(tl.int64) * value_bytes(PLAN)
-    pointers = tl.multiple_of(address.to(tl.pointer_type(tl.uint32 if PACKED else stored_type(PLAN))), [16, 16]) + unit
+    address = _flat(row.start, PLAN) + (first * 8 - turn).to(tl.int64) * value_bytes(PLAN)  # fault: aligned-load
+    pointers = address.to(tl.pointer_type(tl.uint32 if PACKED else stored_type(PLAN)))
+    pointers = tl.multiple_of(pointers, [16, 16]) + unit  # fault: wide-load
     if EDGE:
-        live, vector, end = _flat(row.live, PLAN), first + unit // UNITS, _flat(tail, PLAN)
-        early, late = live & (vector >= (0 if PLAN.aligned else 1)) & (vector < end), live & (vector + 1 < end)
+        live = _flat(row.live, PLAN)
+        vector = first + unit // UNITS
+        end = _flat(tail, PLAN)
+        early = live & (vector >= (0 if PLAN.aligned else 1)) & (vector < end)
+        late = live & (vector + 1 < end)  # fault: end-of-row
     else:
         early = None if PLAN.rows == 1 else _flat(row.live, PLAN)
         late = early
@@ -73,20 +74,20 @@ def _vectors(
     return tl.reshape(x, (PLAN.depth, WORKERS, PLAN.lanes, 8))
 
 
-@triton.jit
+@jit
 def _places(first: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Bits `first` to `end` - 1 of a byte, as far as they lie within it."""
     return (1 << tl.minimum(tl.maximum(end, 0), 8)) - (1 << tl.minimum(tl.maximum(first, 0), 8))
 
 
-@triton.jit
+@jit
 def _marked(tokens: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """From a bit for each token of a group to a flag for each place of the tile."""
     rotated = (tokens * 0x101) << shift[None, :, None] >> 8
     return (rotated[:, :, :, None] & (1 << tl.arange(0, 8))[None, None, None, :]) != 0
 
 
-@triton.jit
+@jit
 def _with_vector(
     call: Call, row: Row, x: tl.tensor, shift: tl.tensor, block: tl.tensor, vector: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
@@ -98,12 +99,13 @@ def _with_vector(
     return tl.where(_marked(_places(place, place + 8), shift), own, x)
 
 
-@triton.jit
+@jit
 def _edge_tile(
     call: Call, row: Row, shift: tl.tensor, block: tl.tensor, excluding: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
     """A tile with an end of the row, or with excluded ids."""
-    tail, group = (call.vocabulary + shift) // 8, groups(block, PLAN)
+    tail = (call.vocabulary + shift) // 8
+    group = groups(block, PLAN)
     x = screen(call, _vectors(row, shift, block, tail, True, PLAN), PLAN)
     # The ends are clamped to the block. Were they the same for every tile, they would be hoisted and hold registers.
     if not PLAN.aligned:
@@ -111,21 +113,38 @@ def _edge_tile(
     x = _with_vector(call, row, x, shift, block, tl.minimum(tail, (block + 1) * (PLAN.block // 8)), PLAN)
     x = tl.where(_marked(_places(group * 0, call.vocabulary - group * 8), shift), x, nothing(PLAN))
     if excluding:
-        suspects = _places(call.exclude_low - group * 8, call.exclude_high - group * 8)
-        tabled = tl.where(call.exclude_table != 0, suspects != 0, False)
-        listed = tl.load(element(call.exclude_table, group, tl.int32), tabled, other=-1)
+        exclude = call.law.exclude
+        suspects = _places(exclude.low - group * 8, exclude.high - group * 8)
+        tabled = only_if(exclude.table != 0, suspects != 0)
+        listed = tl.load(element(exclude.table, group, tl.int32), tabled, other=-1)
         x = tl.where(_marked(suspects & listed, shift) & (x < INF), nothing(PLAN), x)
     return x
 
 
-@triton.jit
+@jit
+def _allowed_tokens(call: Call, row: Row, block: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """[depth, workers, lanes]: a bit for each token of a group. Bytes are loaded singly, so any alignment will do."""
+    WORKERS: tl.constexpr = block.shape[0]
+    group = _first_groups(block, PLAN) + tl.arange(0, PLAN.lanes)[None, :]
+    left = tl.where(_flat(row.live, PLAN), call.vocabulary, 0) - group * 8  # fault: end-of-mask
+    flags = _flat(row.allowed, PLAN).to(tl.pointer_type(tl.uint8))
+    if PLAN.allowed == "bits":
+        bits = tl.load(flags + group, left > 0, other=0).to(tl.int32)
+    else:
+        bits = tl.full(group.shape, 0, tl.int32)
+        for token in tl.static_range(8):
+            bits |= tl.where(tl.load(flags + group * 8 + token, left > token, other=0) != 0, 1 << token, 0)
+    return tl.reshape(bits, (PLAN.depth, WORKERS, PLAN.lanes))
+
+
+@jit
 def read_tile(
     call: Call, row: Row, shift: tl.tensor, first: tl.tensor, block: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
-    """The tile that starts at token `first`, as `read` would give it. Nothing outside the row is touched."""
+    """The tile that starts at token `first`, as `read_allowed` would give it. Nothing outside the row is touched."""
     end = first + PLAN.abreast * PLAN.block
     excluding = may_exclude(call, first, end)
-    MARGIN: tl.constexpr = 0 if PLAN.aligned else 8
+    MARGIN: tl.constexpr = 0 if PLAN.aligned else 8  # fault: start-of-row
     if PLAN.strided:
         columns = groups(block, PLAN)[:, :, :, None] * 8 + tl.arange(0, 8)[None, None, None, :]
         x = read(call, row.start[None, :, None, None], row.live[None, :, None, None], columns, excluding, PLAN)
@@ -133,4 +152,6 @@ def read_tile(
         x = _edge_tile(call, row, shift, block, excluding, PLAN)
     else:
         x = screen(call, _vectors(row, shift, block, block, False, PLAN), PLAN)
+    if PLAN.allowed != "":
+        x = tl.where(_marked(_allowed_tokens(call, row, block, PLAN), shift), x, nothing(PLAN))
     return x

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "common/formats.h"
+#include "library.h"
 #include "scheduler.h"
 
 #define __device__
@@ -66,7 +67,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
-  unsigned* const shape = emulated_shapes[emulated_launches++ % 8u];
+  unsigned* const shape = emulated_shapes[emulated_launches++ % 32u];
   shape[0] = config->gridDim.x;
   shape[1] = config->blockDim.x;
   shape[2] = config->dynamicSmemBytes;
@@ -225,15 +226,10 @@ inline float approximate_log2_of_any(float x) {
 
 inline float approximate_log2(float x) { return approximate_log2_of_any(fabsf(x) < 0x1p-126f ? 0 : x); }
 
-// A GPU's float64 functions are not the host's. These hide the host's, and differ from them unless the result is 0
-// or 1.
-inline double nudged(double result, double x, int ulps) {
-  if (result == 1 || !isnormal(result)) return result;
-  return bit_cast<double>(bit_cast<int64_t>(result) + (__builtin_parityll(bit_cast<uint64_t>(x)) ? ulps : -ulps));
-}
-inline double exp(double x) { return nudged(::exp(x), x, 1); }
-inline double log(double x) { return nudged(::log(x), x, 1); }
-inline double pow(double x, double y) { return nudged(::pow(x, y), x, 2); }
+// These hide the host's.
+using emulator::library::exp;
+using emulator::library::log;
+using emulator::library::pow;
 
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float widen_half(uint16_t bits) { return from_float16(bits); }

@@ -18,7 +18,7 @@ __attribute__((weak)) void __tsan_release(void* address);
 }
 
 int emulated_device_changes;
-unsigned emulated_launches, emulated_shapes[8][3];
+unsigned emulated_launches, emulated_shapes[32][3];
 
 namespace emulator {
 

@@ -9,7 +9,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 extern int emulated_device_changes;
 extern unsigned emulated_launches;
-extern unsigned emulated_shapes[8][3];  // The blocks, threads and shared bytes of launch n are in row n % 8.
+extern unsigned emulated_shapes[32][3];  // The blocks, threads and shared bytes of launch n are in row n % 32.
 #pragma GCC visibility pop
 }
 

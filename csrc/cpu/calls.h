@@ -1,0 +1,21 @@
+// The CPU backend's entry points. mdm_kernels/_core/kernels.py says what each must do.
+#pragma once
+
+#include "common/choose.h"
+#include "common/select.h"
+#include "cpu/job.h"
+
+namespace mdm::cpu {
+
+struct Machine {
+  DrawRows draw_rows;  // For one instruction set.
+  int threads;
+};
+
+Tally run(const Draw& call, Machine machine);         // launch.cpp
+Tally run(const Selection& call, Machine machine);    // select.cpp
+Tally run(const Choice& call, Machine machine);       // choose.cpp
+Tally run(const Toss& call, Machine machine);         // choose.cpp
+Tally run(const RandomWords& call, Machine machine);  // choose.cpp
+
+}  // namespace mdm::cpu

@@ -1,0 +1,97 @@
+"""Confidence steps as they would be written in plain PyTorch, each in several ways, so that the fastest can be raced.
+
+They check nothing and reveal one mask in each sequence. None bans the mask, so its column must be absent or hopeless.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Pick = Callable[..., Tensor]
+"""Probabilities [..., V] -> tokens [..., 1]. It may be given uniforms [..., 1] that were drawn ahead of time."""
+Proposal = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""Logits [..., V] -> the confidence and the token of each row, both [...]."""
+
+
+def search(probs: Tensor, uniforms: Tensor | None = None) -> Tensor:
+    if uniforms is None:
+        uniforms = torch.rand(*probs.shape[:-1], 1, dtype=probs.dtype, device=probs.device)
+    # The last sum is 1 only up to rounding. The chance of falling past it is too small to be worth an op here.
+    return torch.searchsorted(probs.cumsum(-1), uniforms, right=True)
+
+
+def multinomial(probs: Tensor, _uniforms: Tensor | None = None) -> Tensor:
+    if probs.ndim == 2:
+        return torch.multinomial(probs, 1)
+    return torch.multinomial(probs.flatten(0, -2), 1).view(*probs.shape[:-1], 1)
+
+
+def race(probs: Tensor, _uniforms: Tensor | None = None) -> Tensor:
+    return (probs / torch.rand_like(probs).log_()).argmin(-1, keepdim=True)
+
+
+PICKS: dict[str, Pick] = {"cumsum": search, "multinomial": multinomial, "Gumbel": race}
+
+
+def drawn_by(pick: Pick) -> Proposal:
+    def propose(logits: Tensor) -> tuple[Tensor, Tensor]:
+        probs = logits.softmax(-1, dtype=torch.float64)
+        tokens = pick(probs)
+        return probs.gather(-1, tokens).squeeze(-1), tokens.squeeze(-1)
+
+    return propose
+
+
+def greedy(logits: Tensor) -> tuple[Tensor, Tensor]:
+    confidence, tokens = logits.softmax(-1, dtype=torch.float64).max(-1)
+    return confidence, tokens
+
+
+def greedy_by_sum(logits: Tensor) -> tuple[Tensor, Tensor]:
+    top, tokens = logits.max(-1, keepdim=True)
+    return (logits - top.double()).exp_().sum(-1).reciprocal_(), tokens.squeeze(-1)
+
+
+def greedy_rounded(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """LLaDA's own arithmetic: the softmax stays in the dtype of the logits."""
+    tokens = logits.argmax(-1, keepdim=True)
+    return logits.softmax(-1).gather(-1, tokens).squeeze(-1), tokens.squeeze(-1)
+
+
+DRAWN = {name: drawn_by(pick) for name, pick in PICKS.items()}
+GREEDY: dict[str, Proposal] = {"softmax": greedy, "sum": greedy_by_sum}
+
+
+def score_every_row(x: Tensor, logits: Tensor, mask_id: int, propose: Proposal) -> tuple[Tensor, Tensor]:
+    """The confidence and the token at each position of x. A position with no mask has a confidence of -inf."""
+    confidence, tokens = propose(logits)
+    return confidence.masked_fill_(x != mask_id, -math.inf), tokens
+
+
+def score_masked_rows(x: Tensor, logits: Tensor, mask_id: int, propose: Proposal) -> tuple[Tensor, Tensor]:
+    """The same with less arithmetic, but finding the masks waits for a GPU."""
+    masks = (x == mask_id).nonzero(as_tuple=True)
+    confidence, tokens = propose(logits[masks])
+    return confidence.new_full(x.shape, -math.inf).index_put_(masks, confidence), x.index_put(masks, tokens)
+
+
+Scorer = Callable[[Tensor, Tensor, int, Proposal], tuple[Tensor, Tensor]]
+SCORERS: dict[str, Scorer] = {"every row": score_every_row, "masked rows": score_masked_rows}
+
+
+def reveal_best(block: Tensor, logits: Tensor, mask_id: int, score: Scorer, propose: Proposal) -> Tensor:
+    """One step, in place, on `block` [B, n] with its logits [B, n, V]."""
+    confidence, tokens = score(block, logits, mask_id, propose)
+    best = confidence.argmax(1, keepdim=True)
+    return block.scatter_(1, best, tokens.gather(1, best))
+
+
+def step(x: Tensor, logits: Tensor, *, mask_id: int, score: Scorer, propose: Proposal, start: int = 0) -> Tensor:
+    """A new x. Rows before position `start` are not read."""
+    x = x.clone()
+    if start:
+        reveal_best(x[:, start:], logits[:, start:], mask_id, score, propose)
+        return x
+    return reveal_best(x, logits, mask_id, score, propose)

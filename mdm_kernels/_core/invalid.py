@@ -1,0 +1,49 @@
+"""Says why a row is invalid. Kernels only say that it is, which keeps their common path short."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import NUMBERS, Law
+
+
+def row_name(number: int, leading: Sequence[int]) -> str:
+    index = tuple(int(coordinate) for coordinate in np.unravel_index(number, tuple(leading)))
+    return f"row {index if len(index) > 1 else sum(index)}"
+
+
+def check_options(law: Law, places: Tensor) -> None:
+    """Raise if a per-row option is out of range at one of these places."""
+    for field, keyword in NUMBERS.items():
+        option = getattr(law, field)
+        if isinstance(option, PerRow):
+            values = option.take(places)
+            for value in values[~keyword.holds(values)][:1].tolist():
+                keyword.check(value)
+
+
+def check_uniforms(uniforms: Tensor) -> None:
+    for value in uniforms[~((uniforms >= 0) & (uniforms < 1))][:1].tolist():
+        raise ValueError(f"uniforms must be in [0, 1), got {value}")
+
+
+def cause(row: Tensor, law: Law, allowed: Tensor | None = None) -> str:
+    """What is wrong with `row` [V], whose `allowed` tokens are bool [V]."""
+    causes = [("NaN", row.isnan()), ("+inf", row == math.inf)]
+    if law.weights and not law.negatives_are_zero:
+        causes.append(("a negative weight", row < 0))
+    for name, found in causes:
+        tokens = (found if allowed is None else found & allowed).nonzero()
+        if len(tokens):
+            return f"holds {name} at token {int(tokens[0])}"
+    if allowed is not None and not allowed.any():
+        return "has nothing to draw: no token is allowed"
+    states = ["zero" if law.weights else "-inf"]
+    if law.exclude:
+        states.append("excluded")
+    if allowed is not None:
+        states.append("not allowed")
+    return f"has nothing left to draw: every token is {' or '.join(states)}"

@@ -1,0 +1,218 @@
+"""What a kernel is given and what it must return. `backends/_reference/` is the specification of the results.
+
+csrc/common has a struct with the same fields for each record here. Callers have checked every argument. Tensors are on
+the backend's device and, apart from the logits and `Law.allowed`, contiguous.
+"""
+
+import abc
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import Purpose, RngKeys
+
+
+class Rows(NamedTuple):
+    """The N entries of one call, each of which stands for a row of `values`.
+
+    An entry's *place* says whose row it is. In a step that is b L + l, for position l of sequence b. It picks the
+    entry's random bits and per-row options, and is where its token is written. Its *pick* says where the row is stored.
+    """
+
+    values: Tensor  # [..., V], any strides; never copied or changed. Rows are numbered as if it were [-1, V].
+    size: int  # N.
+    places: Tensor | None = None  # int64, N of them, where -1 skips the entry. None is 0, 1, ..., N - 1.
+    picks: Tensor | None = None  # int64, N of them. None is `places`.
+
+
+class Scores(enum.IntEnum):
+    """The distribution that a row's statistics describe. Tokens that are excluded or not allowed are in none."""
+
+    NONE = 0
+    PROCESSED = 1  # The one that the token was drawn from. At temperature 0 that is a single point.
+    RAW = 2  # At temperature 1 with no filters.
+    FILTERED = 3  # As PROCESSED, but a row at temperature 0 is scored at temperature 1, with its filters.
+
+
+class RowStats(NamedTuple):
+    """Float64, in nats, and NaN where the token is -1. Kernels return them as the rows of one table, in this order."""
+
+    logprob: Tensor  # Of the drawn token.
+    entropy: Tensor
+    margin: Tensor  # The largest probability less the second largest.
+    margin_deficit: Tensor  # 1 - margin, with its own relative accuracy.
+    log_normaliser: Tensor  # The log of the sum of exp(logit / T). For a single point, its logit.
+    argmax: Tensor  # The lowest id that has the largest value.
+    given_logprob: Tensor  # Of the entry's given token: -inf if it has no weight, and NaN if it is not in [0, V).
+
+
+class Canvas(NamedTuple):
+    """Where a step writes, in place and by place. An invalid row leaves `tokens` and `order` alone."""
+
+    tokens: Tensor  # int64.
+    mask_id: int
+    logprobs: Tensor | None = None  # float64; 0 without scores. An invalid row writes NaN, which is never replaced.
+    order: Tensor | None = None  # int64. It gets `call`.
+    call: int = 0
+
+
+class Request(NamedTuple):
+    """What is wanted of a draw besides its tokens."""
+
+    scores: Scores = Scores.NONE
+    canvas: Canvas | None = None
+    force_float64: bool = False  # Do whole rows in float64, so that statistics are good to float64 rounding.
+    uniforms: Tensor | None = None  # float64 [N]: the inverse CDF's u. Outside [0, 1) it makes its row invalid.
+    given: Tensor | None = None  # int64 [N]: the tokens of `given_logprob`. None is -1.
+
+
+TOKENS_ONLY = Request()
+
+
+class Drawn(NamedTuple):
+    tokens: Tensor  # int64 [N]: -1 where the row is invalid or was skipped.
+    table: Tensor | None  # float64 [len(RowStats), N], or None without scores.
+    all_valid: bool  # True if known without waiting for the device; False only means "look".
+
+    @property
+    def stats(self) -> RowStats:
+        assert self.table is not None
+        return RowStats(*self.table.unbind())
+
+
+class Choice(NamedTuple):
+    """Choose min(counts[b], width, its masks) masked positions of each sequence, uniformly and in order."""
+
+    x: Tensor  # int64 [B, L], with B, L >= 1.
+    mask_id: int
+    counts: int | PerRow  # By sequence. A negative one is 0.
+    width: int  # In [1, L].
+
+
+class Remask(enum.IntEnum):
+    NEVER = 0
+    CAP = 1
+    RESCALE = 2
+
+
+class Toss(NamedTuple):
+    """Flip the coin of each position for an ancestral step, as the mask rate falls from `rate_t` to `rate_s`."""
+
+    x: Tensor  # int64 [B, L], with B, L >= 1. Known tokens that lose their toss are masked in place.
+    mask_id: int
+    rate_t: Tensor  # float64 [B].
+    rate_s: Tensor
+    remask: Remask
+    eta: float
+    given: Tensor | None  # bool [B, L]: never masked again. Nor are negative ids.
+
+
+class Rank(enum.IntEnum):
+    PROBABILITY = 0
+    MARGIN = 1
+    ENTROPY = 2
+    RANDOM = 3
+
+
+class Limit(enum.IntEnum):
+    """What may reveal more than a sequence's count."""
+
+    NONE = 0
+    THRESHOLD = 1
+    FACTOR = 2
+    ENTROPY_BOUND = 3
+
+
+class Rule(NamedTuple):
+    """How candidates are ranked, and how many are revealed. A threshold or a factor needs a probability or a margin."""
+
+    rank: Rank = Rank.PROBABILITY
+    limit: Limit = Limit.NONE
+    value: float = 0.0  # Of the limit.
+    scores: Scores = Scores.RAW  # NONE if neither the rank nor the limit needs any.
+    last: Sequence[int] = ()  # Sorted, distinct and below 2^26. Candidates that drew one go after all the others.
+    round_to: int = -1  # The format that a confidence is rounded to first, or -1.
+    counted: int = -1  # An excluded id whose weight is put back into a RAW probability's denominator, or -1.
+
+
+class Window(NamedTuple):
+    """The entries of a selection, as `size // width` sequences with `width` each, from left to right.
+
+    An entry is a candidate unless it is skipped, its flag is False, or the canvas has no mask at its place.
+    """
+
+    width: int
+    counts: int | PerRow  # By sequence: how many to reveal, or with a limit the least number. A negative one is 0.
+    flags: Tensor | None = None  # bool, by place.
+
+
+class Outcome(enum.IntEnum):
+    INVALID = -1
+    PASSED_OVER = 0  # Also what an entry that was no candidate gets.
+    REVEALED = 1
+
+
+class Selected(NamedTuple):
+    table: Tensor  # int64 [2, N].
+    all_valid: bool  # As in `Drawn`.
+
+    @property
+    def tokens(self) -> Tensor:
+        """What each candidate drew; -1 elsewhere."""
+        return self.table[0]
+
+    @property
+    def outcomes(self) -> Tensor:
+        return self.table[1]
+
+
+class Unavailable(Exception):
+    """Raised by a backend's constructor, with the reason."""
+
+
+class Backend(abc.ABC):
+    """The kernels. Those of a GPU run on the tensors' device and its current stream, and never wait for it."""
+
+    #: Whether it takes CPU tensors only and has finished when it returns. It serves other devices through copies.
+    runs_on_host: bool
+
+    @abc.abstractmethod
+    def problem_with(self, device: torch.device) -> str | None:
+        """Why this backend cannot serve tensors on `device`, or None if it can."""
+
+    @abc.abstractmethod
+    def draw(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
+        """Draw one token for each of N >= 1 entries.
+
+        Tokens are always float64's. Statistics are within 1e-5. The log-probability, the entropy and the margin's
+        deficit are also within 3e-5 of their own size, plus 1e-300.
+        """
+
+    @abc.abstractmethod
+    def select(
+        self, rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
+    ) -> Selected:
+        """Draw the candidates among N >= 1 entries, rank them as float64 would, and reveal the best on the canvas.
+
+        Of `request`, `scores` says what the canvas's log-probabilities describe: if that is neither NONE nor
+        `rule.scores`, the revealed rows are read again. It has no `uniforms` or `given`. With `drawn`, those tokens and
+        statistics are taken as exact and `rows.values` is not read; `request.scores` is then NONE or `rule.scores`, and
+        the rule has no `counted`.
+        """
+
+    @abc.abstractmethod
+    def choose(self, choice: Choice, keys: RngKeys) -> Tensor:
+        """int64 [B, width]: the places of the chosen masks, padded with -1. A sequence has its first place's bits."""
+
+    @abc.abstractmethod
+    def toss(self, toss: Toss, keys: RngKeys) -> Tensor:
+        """int64 [B, L]: the place of each mask that is to be revealed, and -1 elsewhere."""
+
+    @abc.abstractmethod
+    def random_words(self, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:
+        """Philox's four words for place n at indices[n], which is int64 [N >= 1]. Returns int64 [N, 4] in [0, 2^32)."""

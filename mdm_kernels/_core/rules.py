@@ -1,0 +1,89 @@
+"""The keywords of confidence decoding, and of the distributions that are scored, in their checked form."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+
+from mdm_kernels._core import checks
+from mdm_kernels._core.kernels import Limit, Rank, Rule, Scores
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.limits import FORMATS
+
+RankName = Literal["probability", "margin", "entropy", "random"]
+
+_RANKS = {"probability": Rank.PROBABILITY, "margin": Rank.MARGIN, "entropy": Rank.ENTROPY, "random": Rank.RANDOM}
+
+
+def score_kind(scores: object) -> Scores:
+    checks.one_of("scores", scores, "processed", "raw")
+    return Scores.RAW if scores == "raw" else Scores.PROCESSED
+
+
+def simplest(scores: Scores, law: Law) -> Scores:
+    """One name for the kinds that coincide under `law`, so that a kernel can see that one read serves them all."""
+    if scores == Scores.NONE or not isinstance(law.temperature, float):
+        return scores
+    if law.temperature == 0 and scores == Scores.PROCESSED:
+        return Scores.NONE  # A single point, whose log-probability is 0.
+    if law.temperature in (0, 1) and not law.filtered:
+        return Scores.RAW
+    return Scores.PROCESSED if law.temperature > 0 and scores == Scores.FILTERED else scores
+
+
+def check_rule(
+    *,
+    rank: RankName | None = None,
+    threshold: float | None = None,
+    factor: float | None = None,
+    entropy_bound: float | None = None,
+    last: Iterable[int] = (),
+    scores: str = "raw",
+    round_to: torch.dtype | None = None,
+) -> Rule:
+    limit, value = _check_limit(threshold, factor, entropy_bound)
+    if rank is None:
+        rank = "entropy" if limit == Limit.ENTROPY_BOUND else "probability"
+    checks.one_of("rank", rank, *_RANKS)
+    if limit in (Limit.THRESHOLD, Limit.FACTOR) and rank in ("entropy", "random"):
+        name = "threshold" if limit == Limit.THRESHOLD else "factor"
+        raise ValueError(f"{name} compares a probability or a margin, so it contradicts rank={rank!r}")
+    if round_to is not None and not (isinstance(round_to, torch.dtype) and round_to in FORMATS):
+        raise TypeError(f"round_to must be a float dtype, such as torch.bfloat16, got {round_to!r}")
+    if round_to is not None and rank == "random":
+        raise ValueError("round_to rounds a confidence, so it contradicts rank='random'")
+    # A single point would rank every position alike, so greedy rows are ranked at temperature 1, as in Dream.
+    kind = Scores.RAW if score_kind(scores) == Scores.RAW else Scores.FILTERED
+    return Rule(
+        rank=_RANKS[rank],
+        limit=limit,
+        value=value,
+        scores=Scores.NONE if rank == "random" and limit == Limit.NONE else kind,
+        last=checks.token_ids("last", last),
+        round_to=-1 if round_to is None else FORMATS[round_to],
+    )
+
+
+def _check_limit(threshold: float | None, factor: float | None, entropy_bound: float | None) -> tuple[Limit, float]:
+    limits = {"threshold": threshold, "factor": factor, "entropy_bound": entropy_bound}
+    named = [name for name, value in limits.items() if value is not None]
+    if len(named) > 1:
+        raise ValueError(f"{' and '.join(named)} contradict each other: each decides how many positions to reveal")
+    if threshold is not None:
+        return Limit.THRESHOLD, checks.number("threshold", threshold, 0, 1)
+    if factor is not None:
+        return Limit.FACTOR, checks.number("factor", factor, 0)
+    if entropy_bound is not None:
+        return Limit.ENTROPY_BOUND, checks.number("entropy_bound", entropy_bound, 0)
+    return Limit.NONE, 0.0
+
+
+def fitted_rule(rule: Rule, law: Law, vocabulary: int) -> Rule:
+    """`rule` in the form that kernels expect."""
+    if rule.last:
+        last = rule.last[:vocabulary] if isinstance(rule.last, range) and rule.last.step > 0 else rule.last
+        rule = rule._replace(last=tuple(sorted({token for token in last if token < vocabulary})))
+    if rule.counted >= vocabulary:
+        rule = rule._replace(counted=-1)
+    scores = simplest(rule.scores, law)
+    return rule if scores == rule.scores else rule._replace(scores=scores)

@@ -1,0 +1,1 @@
+"""The inside of `generate`: the state of a run, its blocks, the model caller and the loops."""

@@ -1,0 +1,68 @@
+"""The tokens of one run with their record, and what the host knows of them without looking."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mdm_kernels._core import checks, devices
+from mdm_kernels._core.kernels import Canvas
+
+Array = NDArray[Any]
+
+
+def left_aligned(flags: Array, values: Array | None = None) -> Array:
+    """[n, most]: the columns of each row's set flags, or `values` there, in order and padded with -1."""
+    counts = flags.sum(1)
+    kept = np.arange(counts.max(initial=0)) < counts[:, None]
+    result = np.full(kept.shape, -1)
+    result[kept] = flags.nonzero()[1] if values is None else values[flags]
+    return result
+
+
+class State:
+    """Slot j of a sequence is its j-th mask at the start. Arrays are [B, M] over slots; tensors are [B, L]."""
+
+    def __init__(self, x: Tensor, mask_id: int, home: torch.device) -> None:
+        self.device = x.device  # The caller's and the denoiser's.
+        self.home = home  # The kernels'.
+        self.mask_id = mask_id
+        self.tokens = checks.option_tensor("x", x, x.device).to(home, memory_format=torch.contiguous_format, copy=True)
+        checks.readable("x", self.tokens)  # Inside a torch.func transform, even a new tensor is wrapped.
+        self.order = torch.full_like(self.tokens, -1)
+        self.logprobs = torch.zeros_like(self.tokens, dtype=torch.float64)
+        self.calls = 0
+
+        is_mask = devices.download(self.tokens) == mask_id
+        self.places = left_aligned(is_mask, np.arange(is_mask.size).reshape(is_mask.shape))  # -1 past the last slot.
+        #: Loops that choose on the device bring it up to date at their end.
+        self.masked = self.places >= 0
+        self.total = int(self.masked.sum())
+        self.remaining = self.total
+
+    def canvas(self) -> Canvas:
+        """For the call under way."""
+        return Canvas(self.tokens, self.mask_id, self.logprobs, self.order, self.calls)
+
+    def remask(self, slots: Array) -> None:
+        """The record of those slots stays until they are revealed again, which replaces it."""
+        slots = slots & (self.places >= 0) & ~self.masked
+        places = self.places[slots]
+        if len(places):
+            self.masked |= slots
+            self.remaining += len(places)
+            self.tokens.view(-1).index_fill_(0, devices.upload(places, self.home), self.mask_id)
+
+    def name(self, place: int) -> str:
+        sequence, position = divmod(place, self.tokens.shape[1])
+        return f"the denoiser's row for position {position} of sequence {sequence}"
+
+    def refuse_invalid_rows(self) -> None:
+        """Raise for any that a kernel has met. This waits for the device."""
+        for place in self.logprobs.view(-1).isnan().nonzero()[:1, 0].tolist():
+            raise ValueError(
+                f"{self.name(place)} held NaN or +inf, had nothing left to draw, or had an option out of range; "
+                "check=True stops at once and says which"
+            )

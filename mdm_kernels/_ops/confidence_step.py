@@ -1,0 +1,99 @@
+"""Confidence decoding: draw every candidate, rank the positions, and reveal the best."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from mdm_kernels._core import checks, rules
+from mdm_kernels._core.drawer import Drawer
+from mdm_kernels._core.kernels import Backend, Canvas, Request, Rows, Rule, Window
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.rules import RankName
+from mdm_kernels._ops import step_inputs
+from mdm_kernels._ops.registration import operator
+from mdm_kernels._ops.step_inputs import Count
+
+
+@operator(step_inputs.fake_step)
+def _confidence_step(
+    backend: Backend,
+    settings: Settings,
+    logits: Tensor,
+    x: Tensor,
+    mask_id: int,
+    rule: Rule,
+    counts: int | PerRow,
+    window: Tensor | None,
+) -> Tensor:
+    drawer = Drawer(backend, settings, logits, mask_id)
+    x = step_inputs.copy_of(x)
+    if x.numel():
+        candidates = Window(x.shape[1], counts, None if window is None else window.contiguous())
+        rule = rules.fitted_rule(rule, drawer.law, logits.shape[2])
+        drawer.select(Rows(logits, x.numel()), settings.keys, Request(canvas=Canvas(x, mask_id)), rule, candidates)
+    return x
+
+
+def confidence_step(
+    x: Tensor,
+    logits: Tensor,
+    *,
+    mask_id: int,
+    count: Count | None = None,
+    threshold: float | None = None,
+    factor: float | None = None,
+    entropy_bound: float | None = None,
+    rank: RankName | None = None,
+    last: Iterable[int] = (),
+    scores: Literal["raw", "processed"] = "raw",
+    round_to: torch.dtype | None = None,
+    window: Tensor | None = None,
+    **draw: Unpack[DrawOptions],
+) -> Tensor:
+    """Draw a token for every mask, and keep the most confident ones. Ties go to the leftmost position.
+
+    Args:
+        x: tokens [B, L].
+        logits: [B, L, V].
+        mask_id: the id of the mask, which is never drawn. It may be V.
+        count: how many to reveal: an int, or one for each sequence. Default 1. With one of the next three it is the
+            least number, and at least one position is revealed.
+        threshold: reveal every position whose confidence is at least this.
+        factor: reveal the largest k for which the k-th confidence is at least 1 - factor / (k + 1).
+        entropy_bound: reveal in rank order while the entropies' sum, less their maximum, is at most this.
+        rank: by the drawn token's "probability" (the default), the "margin" between the two likeliest, low "entropy"
+            (the default with `entropy_bound`), or "random".
+        last: ids, such as EOS, that are revealed only after every other candidate.
+        scores: rank by the "raw" distribution, as LLaDA does, or the "processed" one, as Dream does. At
+            temperature 0 that is the filtered one at temperature 1.
+        round_to: round each confidence to this dtype first, to reproduce the ties of a bfloat16 codebase.
+        window: bool [B, L]: the positions that may be revealed. Others are not read.
+        **draw: see `DrawOptions`.
+
+    Returns:
+        A new int64 [B, L].
+
+    >>> logits = torch.tensor([[[0.0, 1.0], [5.0, 0.0]]])
+    >>> confidence_step(torch.tensor([[2, 2]]), logits, mask_id=2, temperature=0)
+    tensor([[2, 0]])
+    """
+    x = checks.sequences(x)
+    mask_id = checks.integer("mask_id", mask_id, 0)
+    rule = rules.check_rule(
+        rank=rank,
+        threshold=threshold,
+        factor=factor,
+        entropy_bound=entropy_bound,
+        last=last,
+        scores=scores,
+        round_to=round_to,
+    )
+    counts, _ = step_inputs.counts(1 if count is None else count, x)
+    if window is not None:
+        checks.flags("window", window, x.shape, x.device)
+    settings = step_inputs.step_settings(logits, x.shape, x, mask_id, draw)
+    return _confidence_step(settings, logits, x, mask_id, rule, counts, window)

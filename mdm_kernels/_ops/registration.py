@@ -1,0 +1,93 @@
+"""Registers the draws and steps as `torch.ops.mdm_kernels.*`, pure functions of their seeds."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast, get_type_hints
+
+import torch
+from torch import Tensor
+
+from mdm_kernels._core import devices
+from mdm_kernels._core.checks import readable
+from mdm_kernels._core.devices import is_traced
+from mdm_kernels._core.kernels import Backend
+from mdm_kernels._core.options import Settings, on_host, settings_on_host
+from mdm_kernels._ops import schema
+from mdm_kernels.backends._registry import copies_to_host, select
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_LIBRARY = torch.library.Library("mdm_kernels", "DEF")
+#: Each op has a twin for calls that wait for the device. Inductor leaves that one out of its CUDA graphs.
+_OVERLOADS = {"": (), ".waiting": tuple(getattr(torch.Tag, tag) for tag in {"cudagraph_unsafe"} & {*dir(torch.Tag)})}
+
+
+def _by_way_of_host(
+    function: Callable[..., Any], backend: Backend, settings: Settings, first: Tensor, *rest: Any
+) -> Any:
+    """Logits, the only floats to come first, stay where they are: only the rows that are needed get copied."""
+    result = function(
+        backend, settings_on_host(settings), first if first.is_floating_point() else first.cpu(), *map(on_host, rest)
+    )
+    if isinstance(result, Tensor):
+        return devices.delivered(result, first.device)
+    return tuple(devices.delivered(part, first.device) for part in result)
+
+
+def operator(
+    fake: Callable[..., Any],
+) -> Callable[
+    [Callable[Concatenate[Backend, Settings, Arguments], Result]], Callable[Concatenate[Settings, Arguments], Result]
+]:
+    """Register `function(backend, settings, first_tensor, ...)`, with a schema that follows from its annotations.
+
+    Callers leave out the backend, and `fake` also the settings. A call goes through the dispatcher only while it is
+    being traced, which saves eager ones tens of microseconds.
+    """
+
+    def register(function: Callable[..., Result]) -> Callable[..., Result]:
+        hints = get_type_hints(function)
+        returns = "Tensor" if hints.pop("return") is Tensor else "(Tensor, Tensor)"
+        fields = [schema.describe(name, hint) for name, hint in hints.items() if hint is not Backend]
+        first_name = fields[1].name
+
+        def run(settings: Settings, first: Tensor, *rest: object) -> Result:
+            readable(first_name, first)
+            for value in rest:
+                if value is not None and isinstance(value, Tensor):
+                    readable("an input tensor", value)
+            backend = select(settings.backend, first.device)
+            if backend.runs_on_host and not first.is_cpu:
+                return cast(Result, _by_way_of_host(function, backend, settings, first, *rest))
+            return function(backend, settings, first, *rest)
+
+        def run_flat(*flat: object) -> Result:
+            for value in flat:
+                if isinstance(value, Tensor):
+                    readable("an input tensor", value)
+            return run(*schema.unflatten(fields, iter(flat)))
+
+        def fake_flat(*flat: object) -> Any:
+            _, *arguments = schema.unflatten(fields, iter(flat))
+            return fake(*arguments)
+
+        name = function.__name__.lstrip("_")
+        for overload, tags in _OVERLOADS.items():
+            signature = f"{name}{overload}({', '.join(schema.declarations(fields))}) -> {returns}"
+            _LIBRARY.define(signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
+            _LIBRARY.impl(name + overload, run_flat, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"mdm_kernels::{name}{overload}", fake_flat, lib=_LIBRARY)
+        packet = getattr(torch.ops.mdm_kernels, name)
+        plain, waiting = packet.default, packet.waiting
+
+        @functools.wraps(function)
+        def call(settings: Settings, first: Tensor, *rest: object) -> Result:
+            if not is_traced() and type(first) is Tensor and not first.is_meta:
+                return run(settings, first, *rest)
+            waits = settings.check or copies_to_host(settings.backend, first.device)
+            return cast(Result, (waiting if waits else plain)(*schema.flatten(fields, (settings, first, *rest))))
+
+        return call
+
+    return register

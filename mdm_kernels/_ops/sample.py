@@ -1,0 +1,145 @@
+"""One token from each row of logits or weights."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from mdm_kernels._core import checks, options, rules
+from mdm_kernels._core.drawer import Drawer
+from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Request, Rows, Scores
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._ops.registration import operator
+
+
+class Draw(NamedTuple):
+    """A token with its scores, which are float64 and in nats. They are NaN where the token is -1."""
+
+    token: Tensor
+    logprob: Tensor
+    """Of the token. `-logprob.expm1()` is 1 - p, and keeps its relative accuracy near p = 1."""
+    entropy: Tensor
+    margin: Tensor
+    """The largest probability less the second largest."""
+
+
+_SCORES = len(Draw._fields) - 1  # They are the first of a row's statistics.
+
+
+def rows_in(values: Tensor, where: Tensor | None) -> Rows:
+    """The rows of `values` [..., V] at which `where` is set, or all of them."""
+    size = values.numel() // values.shape[-1]
+    if where is None:
+        return Rows(values, size)
+    return Rows(values, size, torch.where(where.reshape(-1), torch.arange(size, device=where.device), -1))
+
+
+def _fake_tokens(values: Tensor, *_: object) -> Tensor:
+    return values.new_empty(values.shape[:-1], dtype=torch.int64)
+
+
+def _fake_scored(logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _fake_tokens(logits), logits.new_empty((_SCORES, *logits.shape[:-1]), dtype=torch.float64)
+
+
+@operator(_fake_tokens)
+def _sample(
+    backend: Backend, settings: Settings, values: Tensor, where: Tensor | None, uniforms: Tensor | None
+) -> Tensor:
+    request = TOKENS_ONLY if uniforms is None else Request(uniforms=uniforms.contiguous())
+    tokens = Drawer(backend, settings, values).draw(rows_in(values, where), settings.keys, request).tokens
+    return tokens if values.ndim == 2 else tokens.view(values.shape[:-1])
+
+
+@operator(_fake_scored)
+def _sample_scored(
+    backend: Backend, settings: Settings, logits: Tensor, where: Tensor | None, scores: Scores
+) -> tuple[Tensor, Tensor]:
+    tokens, table, _ = Drawer(backend, settings, logits).draw(rows_in(logits, where), settings.keys, Request(scores))
+    assert table is not None
+    table = table[:_SCORES]
+    if logits.ndim == 2:
+        return tokens, table
+    return tokens.view(logits.shape[:-1]), table.view(_SCORES, *logits.shape[:-1])
+
+
+def sample_rows(values: Tensor, law: Law, where: Tensor | None, uniforms: Tensor | None, draw: DrawOptions) -> Tensor:
+    """`sample` or `sample_probs`, as `law` says."""
+    leading = checks.rows("weights" if law.weights else "logits", values).shape[:-1]
+    device = values.device
+    if where is not None:
+        checks.flags("where", where, leading, device)
+    if uniforms is not None:
+        _check_uniforms(uniforms, leading, device, draw)
+        draw = {**draw, "seed": 0}
+    return _sample(options.resolve(draw, leading, device, law), values, where, uniforms)
+
+
+def _check_uniforms(uniforms: Tensor, leading: torch.Size, device: torch.device, draw: DrawOptions) -> None:
+    checks.shaped("uniforms", checks.tensor("uniforms", uniforms, device), leading)
+    if uniforms.dtype != torch.float64:
+        raise TypeError(f"uniforms must be float64, got {uniforms.dtype}: fewer bits cannot reach the tail")
+    if draw.get("method") == "gumbel":
+        raise ValueError("uniforms gives the inverse CDF its u, so it contradicts method='gumbel'")
+    if draw.get("seed") is not None or draw.get("generator") is not None:
+        raise ValueError("uniforms replaces the random stream, so it contradicts seed and generator")
+
+
+def score_rows(logits: Tensor, where: Tensor | None, scores: Scores, draw: DrawOptions) -> Draw:
+    """`sample_scored`, for any kind of scores."""
+    leading = checks.rows("logits", logits).shape[:-1]
+    if where is not None:
+        checks.flags("where", where, leading, logits.device)
+    token, table = _sample_scored(options.resolve(draw, leading, logits.device), logits, where, scores)
+    return Draw(token, *table.unbind())
+
+
+def sample(
+    logits: Tensor, *, where: Tensor | None = None, uniforms: Tensor | None = None, **draw: Unpack[DrawOptions]
+) -> Tensor:
+    """Draw from softmax(logits / temperature): the token that float64 arithmetic gives, without copying the logits.
+
+    Args:
+        logits: [..., V] in float16, bfloat16, float32 or float64, with any strides.
+        where: bool [...]. Other rows are not read, and give -1.
+        uniforms: float64 [...] in [0, 1): the inverse CDF's u, in place of a seed.
+        **draw: see `DrawOptions`.
+
+    Returns:
+        int64 [...], on the device of `logits`.
+
+    >>> sample(torch.tensor([[0.0, 50.0, 0.0], [50.0, 0.0, 0.0]]), seed=0)
+    tensor([1, 0])
+    """
+    return sample_rows(logits, options.PLAIN_LOGITS, where, uniforms, draw)
+
+
+def sample_probs(
+    weights: Tensor, *, where: Tensor | None = None, uniforms: Tensor | None = None, **draw: Unpack[DrawOptions]
+) -> Tensor:
+    """Like `sample`, for weights [..., V] >= 0 at any scale. A temperature T raises them to the power 1 / T.
+
+    >>> sample_probs(torch.tensor([1.0, 2.0, 1.0]), uniforms=torch.tensor(0.75, dtype=torch.float64))
+    tensor(2)
+    """
+    return sample_rows(weights, options.PLAIN_WEIGHTS, where, uniforms, draw)
+
+
+def sample_scored(
+    logits: Tensor,
+    *,
+    where: Tensor | None = None,
+    scores: Literal["processed", "raw"] = "processed",
+    **draw: Unpack[DrawOptions],
+) -> Draw:
+    """Draw the token that `sample` would, and score its row from the same read of memory.
+
+    "processed" scores describe the distribution that the token was drawn from, which at temperature 0 is a single
+    point. "raw" scores describe the one at temperature 1 with no filters. Excluded ids are in neither.
+
+    >>> sample_scored(torch.zeros(4), seed=0).logprob.exp()
+    tensor(0.2500, dtype=torch.float64)
+    """
+    return score_rows(logits, where, rules.score_kind(scores), draw)

@@ -1,0 +1,87 @@
+"""Checks of the arguments that the steps share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mdm_kernels._core import checks, devices, options
+from mdm_kernels._core.keywords import PerRow, per_row
+from mdm_kernels._core.law import check_mask_id
+from mdm_kernels._core.limits import MAX_COUNT
+from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels.schedules import Schedule
+
+Count = int | Sequence[int] | Tensor
+
+_TIME_ROUNDING = 1e-6  # A loop's last `t - dt` is often a hair below 0.
+
+
+def sequence_settings(draw: DrawOptions, leading: Sequence[int], device: torch.device) -> Settings:
+    settings = options.resolve(draw, leading, device)
+    seed = draw.get("seed")
+    if isinstance(seed, Tensor) and seed.dim() > 1 and checks.over_leading("seed", seed, leading).dim() > 1:
+        raise ValueError(f"seed must be an int or one per sequence, [B], got shape {list(seed.shape)}")
+    return settings
+
+
+def step_settings(logits: Tensor, leading: Sequence[int], x: Tensor, mask_id: int, draw: DrawOptions) -> Settings:
+    """Check that `logits` is [*leading, V] beside `x`, and resolve the options."""
+    device = x.device
+    shape = checks.rows("logits", logits, device).shape
+    if len(shape) != 3 or shape[0] != leading[0] or shape[1] != leading[1]:
+        raise ValueError(f"logits must have shape [{leading[0]}, {leading[1]}, V], got {list(shape)}")
+    check_mask_id(mask_id, shape[2])
+    return sequence_settings(draw, leading, device)
+
+
+def counts(count: Count, x: Tensor) -> tuple[int | PerRow, int | None]:
+    """The count of each sequence, and the largest. That is None if looking would mean waiting."""
+    if not isinstance(count, Tensor | list | tuple | np.ndarray):
+        count = checks.integer("count", count, 0, MAX_COUNT)
+        return count, count
+    if isinstance(count, Tensor):
+        each = checks.integers("count", checks.option_tensor("count", count, x.device))
+        listed = each.reshape(-1).tolist() if each.dim() <= 1 and devices.can_look_at(each) else None
+    else:
+        listed = list(count)
+    if listed is not None:
+        listed = [checks.integer("count", value, 0, MAX_COUNT) for value in listed]
+    if not isinstance(count, Tensor):
+        assert listed is not None
+        each = devices.listed("count", listed, torch.int64, x.device)
+    if each.dim():
+        checks.shaped("count", each, x.shape[:1])
+    return per_row("count", each, x.shape[:1]), None if listed is None else max([0, *listed])
+
+
+def times(name: str, value: float | Tensor, x: Tensor) -> Tensor:
+    """A time in [0, 1] for each sequence, as float64 [B]."""
+    device = devices.with_float64(x.device)
+    if not isinstance(value, Tensor):
+        value = checks.number(name, value, -_TIME_ROUNDING, 1 + _TIME_ROUNDING)
+        if devices.is_symbolic(value):
+            return devices.filled(value, x.shape[:1], device).clamp(0, 1)
+        return devices.filled(min(max(value, 0.0), 1.0), x.shape[:1], device)
+    checks.reals(name, checks.tensor(name, value, x.device if value.dim() else None))
+    each = checks.over_leading(name, value.detach(), x.shape[:1]).to(device, non_blocking=x.is_cuda).double()
+    clamped = each.clamp(0, 1)
+    if devices.can_look_at(each) and not ((each - clamped).abs() <= _TIME_ROUNDING).all():
+        raise ValueError(f"{name} must be in [0, 1], got {value}")
+    return clamped.expand(x.shape[0])
+
+
+def schedule(value: object) -> Schedule:
+    if not isinstance(value, Schedule):
+        raise TypeError(f"schedule must be a Schedule, such as mdm_kernels.schedules.Linear(), got {value!r}")
+    return value
+
+
+def copy_of(x: Tensor) -> Tensor:
+    """The tokens that a step writes on and returns."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def fake_step(logits: Tensor, x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)

@@ -1,0 +1,80 @@
+"""What the two C++ backends share: they allocate the results, and hand records to csrc/common/binding.h.
+
+A record arrives as the struct with the same fields, a tensor as its address, and None as null.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mdm_kernels._core.kernels import Backend, Choice, Drawn, Request, Rows, RowStats, Rule, Selected, Toss, Window
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.limits import FORMATS
+from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels.backends._device_constants import id_list
+from mdm_kernels.backends._layout import layout_of
+
+_STATS = len(RowStats._fields)
+_INT64 = torch.int64
+
+
+def _rows(rows: Rows) -> tuple[object, ...]:
+    values, size, places, picks = rows
+    return values, FORMATS[values.dtype], values.shape[-1], layout_of(values), values.stride()[-1], size, places, picks
+
+
+def _id_set(ids: Sequence[int], device: torch.device) -> tuple[object, ...]:
+    """Kernels know a single run of ids, such as the mask alone, by its ends. Only other lists go to the device."""
+    if not ids:
+        return ()
+    is_one_run = ids[-1] - ids[0] < len(ids)
+    return None if is_one_run else id_list(tuple(ids), device), len(ids), ids[0], ids[-1]
+
+
+def _law(law: Law, device: torch.device) -> tuple[object, ...]:
+    fields: dict[str, Any] = {"exclude": _id_set(law.exclude, device)}
+    if law.allowed is not None:
+        fields["allowed"] = (law.allowed, law.allowed.dtype == torch.int32, layout_of(law.allowed))
+    return law._replace(**fields)
+
+
+class Native(Backend):
+    @abc.abstractmethod
+    def run(self, kernel: str, device: torch.device, call: tuple[object, ...]) -> bool:
+        """Run the compiled module's function `kernel`. Returns whether every row is known to be valid."""
+
+    def draw(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
+        device = rows.values.device
+        tokens = torch.empty(rows.size, dtype=_INT64, device=device)
+        table = torch.empty(_STATS, rows.size, dtype=torch.float64, device=device) if request.scores else None
+        lowered = _law(law, device) if law.exclude or law.allowed is not None else law
+        return Drawn(tokens, table, self.run("draw", device, (_rows(rows), lowered, keys, request, tokens, table)))
+
+    def select(
+        self, rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
+    ) -> Selected:
+        device = (rows.values if drawn is None else drawn.tokens).device
+        table = torch.empty(2, rows.size, dtype=_INT64, device=device)
+        tokens, stats = (None, None) if drawn is None else drawn[:2]
+        draw = (_rows(rows), _law(law, device), keys, request, tokens, stats)
+        lowered = rule._replace(last=_id_set(rule.last, device)) if rule.last else rule  # type: ignore[arg-type]
+        return Selected(table, self.run("select", device, (draw, lowered, window, table)))
+
+    def choose(self, choice: Choice, keys: RngKeys) -> Tensor:
+        x = choice.x
+        places = x.new_empty(x.shape[0], choice.width)
+        self.run("choose", x.device, (*choice, *x.shape, keys, places))
+        return places
+
+    def toss(self, toss: Toss, keys: RngKeys) -> Tensor:
+        places = torch.empty_like(toss.x)
+        self.run("toss", places.device, (*toss, *places.shape, keys, places))
+        return places
+
+    def random_words(self, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:
+        words = indices.new_empty(len(indices), 4)
+        self.run("random_words", indices.device, (keys, purpose, indices, len(indices), words))
+        return words

@@ -1,0 +1,38 @@
+"""The specification: every kernel in plain float64 PyTorch on the CPU."""
+
+import torch
+from torch import Tensor
+
+from mdm_kernels._core.kernels import Backend, Choice, Drawn, Request, Rows, Rule, Selected, Toss, Window
+from mdm_kernels._core.law import Law
+from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels.backends._reference import choose, draw, philox, select
+
+
+class Reference(Backend):
+    runs_on_host = True
+
+    def problem_with(self, device: torch.device) -> str | None:
+        return "meta tensors hold no data" if device.type == "meta" else None
+
+    def draw(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
+        with torch.device("cpu"):
+            return draw.draw(rows, law, keys, request)
+
+    def select(
+        self, rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
+    ) -> Selected:
+        with torch.device("cpu"):
+            return select.select(rows, law, keys, request, rule, window, drawn)
+
+    def choose(self, choice: Choice, keys: RngKeys) -> Tensor:
+        with torch.device("cpu"):
+            return choose.choose(choice, keys)
+
+    def toss(self, toss: Toss, keys: RngKeys) -> Tensor:
+        with torch.device("cpu"):
+            return choose.toss(toss, keys)
+
+    def random_words(self, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:
+        with torch.device("cpu"):
+            return philox.words(keys, purpose, torch.arange(len(indices)), indices)

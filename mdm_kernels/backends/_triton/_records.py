@@ -1,0 +1,199 @@
+"""The run-time arguments of every kernel, each declared once. `_core/kernels.py` defines the words.
+
+No field may be called `values` or `type`, which Triton's tuples use themselves.
+"""
+
+from typing import NamedTuple
+
+from mdm_kernels.backends._triton._entry import Address, Float64, Int32, Int64, Switch
+
+
+class Reals(NamedTuple):
+    """A number, or with an array a `PerRow`."""
+
+    constant: Float64
+    array: Address
+    rows_per_value: Int32
+
+
+class Integers(NamedTuple):
+    constant: Int64
+    array: Address
+    rows_per_value: Int32
+
+
+class Keys(NamedTuple):
+    seed: Integers
+    offset: Integers
+    ids: Address
+
+
+class Layout(NamedTuple):
+    """As in `backends/_layout.py`."""
+
+    inner: Int32 = 1
+    outer_stride: Int64 = 0
+    inner_stride: Int64 = 0
+    starts: Address = None
+
+
+class Exclusion(NamedTuple):
+    """Ids in [low, high) are excluded if the table says so, or if there is no table."""
+
+    low: Int32
+    high: Int32
+    table: Address  # An int32 with a bit for each of 8 tokens, and then a flag for each `PAGE` of tokens.
+
+
+class TokenMask(NamedTuple):
+    flags: Address = None
+    packed: Switch = False
+    layout: Layout = Layout()
+
+
+class Options(NamedTuple):
+    """The fields of a `Law` that are read at run time. Each is filled from the field of the same name."""
+
+    temperature: Reals
+    top_k: Integers
+    top_p: Reals
+    min_p: Reals
+    top_p_first: Switch
+    drop_crossing: Switch
+    noise_floor: Float64
+    exclude: Exclusion
+    allowed: TokenMask
+    negatives_are_zero: Switch
+    first_token: Int32
+
+
+class Canvas(NamedTuple):
+    tokens: Address = None
+    mask_id: Int64 = 0
+    logprobs: Address = None
+    order: Address = None
+    call: Int64 = 0
+
+
+class Candidates(NamedTuple):
+    """An entry is skipped if the flag at its place is False, or the token there is no mask."""
+
+    flags: Address = None
+    tokens: Address = None
+    mask_id: Int64 = 0
+
+
+class Batch(NamedTuple):
+    """The entries that one round of launches covers, and their scratch memory."""
+
+    first: Int32
+    size: Int32
+    span: Int32  # The tokens of a row for one program of the scan.
+    scratch: Address
+    queue: Int32 = 0  # Which of two counters holds the length of the queue. The scan zeroes both.
+
+
+class Call(NamedTuple):
+    """A draw. Every stage of it takes the same one."""
+
+    data: Address
+    layout: Layout
+    token_stride: Int64
+    vocabulary: Int32
+    size: Int32
+    places: Address
+    picks: Address
+    candidates: Candidates
+    law: Options
+    keys: Keys
+    filtered: Switch  # Cutoffs were found.
+    raw_scores: Switch
+    greedy_is_point: Switch
+    force_float64: Switch
+    uniforms: Address
+    given: Address
+    tokens: Address
+    table: Address
+    canvas: Canvas
+    batch: Batch
+
+
+class IdList(NamedTuple):
+    """Sorted ids in [low, high). Without `ids` they fill that range."""
+
+    low: Int32
+    high: Int32
+    ids: Address  # int32.
+    length: Int32
+    halvings: Int32  # What a binary search takes.
+
+
+class Rule(NamedTuple):
+    rank: Int32
+    limit: Int32
+    limit_value: Float64
+    last: IdList
+    round_bits: Int32  # After the point, in the format that a confidence is rounded to. 0 for none.
+    round_exponent: Int32  # That format's least.
+    counted: Int32
+
+
+class Workspace(NamedTuple):
+    """A selection's arrays, of 8 bytes for each entry."""
+
+    places: Address  # Of the candidates, and -1 elsewhere.
+    tiers: Address
+    shortfalls: Address
+    keys: Address
+    order: Address  # Each sequence's columns, from best to worst.
+    revealed: Address  # The places whose rows are read again for the canvas, and -1 elsewhere.
+    redrawn: Address  # The tokens of that draw.
+
+
+class Selection(NamedTuple):
+    draw: Call  # Its tokens and table are inputs.
+    rule: Rule
+    width: Int32
+    counts: Integers
+    canvas: Canvas
+    scored: Switch  # The canvas gets the draw's log-probabilities.
+    rescored: Switch  # Another draw will write the revealed tokens.
+    results: Address
+    workspace: Workspace
+    doubting: Switch = False  # Queue the candidates in doubt, and reveal nothing.
+    phases: Int32 = 0
+    span: Int32 = 0  # The columns of a sequence for one program.
+
+
+class Choice(NamedTuple):
+    x: Address
+    batch: Int32
+    length: Int32
+    span: Int64  # The positions of a sequence for one program.
+    mask_id: Int64
+    counts: Integers
+    width: Int32
+    keys: Keys
+    places: Address
+
+
+class Toss(NamedTuple):
+    x: Address
+    mask_id: Int64
+    rate_t: Address
+    rate_s: Address
+    remask: Int32
+    eta: Float64
+    given: Address
+    size: Int32
+    length: Int32
+    keys: Keys
+    places: Address
+
+
+class RandomWords(NamedTuple):
+    keys: Keys
+    purpose: Int32
+    indices: Address
+    size: Int64
+    words: Address

@@ -1,0 +1,32 @@
+// What each MDM_FAULT_SITE in csrc/cpu becomes when PLANTED_FAULT names it, so that one build serves for them all.
+// `right` is the site's own expression. test_planted_faults.py lists the test that catches each.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+
+inline const char* const planted_fault = getenv("PLANTED_FAULT");
+
+#define MDM_FAULT_SITE(name, right) \
+  (planted_fault && strcmp(planted_fault, #name) == 0 ? (WRONG_##name(right)) : (right))
+
+template <class Call>
+Call with_the_first_seed_only(Call call) {
+  call.keys.seed.rows_per_value = ~0u;
+  return call;
+}
+
+#define WRONG_whole_vectors(right) (right) + (count % kStep ? kStep : 0)
+#define WRONG_whole_words_of_flags(right) i < count
+#define WRONG_weights_underflow(right) false
+
+#define WRONG_choice_index(right) 0
+#define WRONG_toss_sequence(right) 0
+#define WRONG_random_words(right) with_the_first_seed_only(right)
+
+#define WRONG_float64_redo(right) false
+#define WRONG_doubt_of_the_count(right) 0
+#define WRONG_doubt_of_the_sum(right) false
+#define WRONG_doubt_above_the_cut(right) false
+#define WRONG_doubt_below_the_cut(right) false
+#define WRONG_ties_go_left(right) a.entry > b.entry

@@ -1,0 +1,25 @@
+"""Draws on an emulated GPU of a test's own size, and their comparison with the reference."""
+
+import torch
+
+from mdm_kernels._core.kernels import Request, Rows, Scores
+from mdm_kernels._core.rng import RngKeys
+from tests.conformance.kernel_calls import assert_stats_close
+from tests.targets import REFERENCE
+
+KEYS = RngKeys(5, 1)
+
+
+def draw(backend, values, law, scores=Scores.RAW, places=None, uniforms=None):
+    size = len(values if places is None else places)
+    given = torch.arange(size) * 37 % values.shape[-1]
+    return backend.draw(Rows(values, size, places), law, KEYS, Request(scores, uniforms=uniforms, given=given))
+
+
+def assert_is_reference(backend, values, law, scores=Scores.RAW, **more):
+    actual = draw(backend, values, law, scores, **more)
+    expected = draw(REFERENCE.kernels, values, law, scores, **more)
+    assert actual.tokens.tolist() == expected.tokens.tolist()
+    if scores:
+        assert_stats_close(actual.stats, expected.stats)
+    return actual

@@ -1,0 +1,154 @@
+// Tokens are compared with those of the same values as float64, which never meet the float32 code.
+#pragma once
+
+#include "fixtures.h"
+
+namespace mdm::driver {
+
+struct Case {
+  Law law;
+  RngKeys keys = kKeys;
+  Scores scores = Scores::kNone;
+  int token_stride = 1;
+  int64_t draw_workspace = 600;  // Five rows of three tiles.
+  std::vector<double> uniforms;
+  Integers given;
+};
+
+inline Integers tokens_of(const Table& table, Format format, const Case& setup) {
+  const Logits logits(table, format, setup.token_stride);
+  Integers tokens(table.size());
+  std::vector<double> stats(setup.scores == Scores::kNone ? 0 : RowStats::kCount * table.size());
+  Sheet sheet(table.size());
+  const Request request{setup.scores, sheet.canvas(), false, setup.uniforms.data(), setup.given.data()};
+  run(Draw{logits.rows(), setup.law, setup.keys, request, tokens.data(), stats.data()}, setup.draw_workspace);
+  for (size_t n = 0; n < table.size(); ++n) {
+    expect(sheet.tokens[n] == (tokens[n] < 0 ? Sheet::kMask : tokens[n]), "canvas");
+    expect(std::isnan(sheet.logprobs[n]) == (tokens[n] < 0 && !table[n].empty()), "canvas");
+  }
+  return tokens;
+}
+
+inline Integers compare(const Table& table, std::initializer_list<Format> formats, const Case& setup) {
+  const Integers expected = tokens_of(table, Format::kFloat64, setup);
+  for (const Format format : formats) expect(tokens_of(table, format, setup) == expected, "token");
+  return expected;
+}
+
+inline void every_option(int vocabulary) {
+  Table table = random_rows(7, vocabulary);
+  table[1].clear();
+  table[2].back() = NAN;
+  const std::vector<int32_t> excluded{0, 2, vocabulary - 1};
+  const std::vector<double> temperatures{1, 1, 1, 0, 0.5, 1e-30, 3};
+  std::vector<Case> cases(6);
+  cases[1].law.gumbel = true;
+  cases[1].law.exclude = {excluded.data(), 3, 0, vocabulary - 1};
+  cases[2].scores = Scores::kRaw;
+  cases[2].law.temperature = {0, temperatures.data(), 1};
+  cases[2].token_stride = 2;
+  cases[3].scores = Scores::kProcessed;
+  cases[3].law.gumbel = true;
+  cases[3].law.top_k = {4};
+  cases[3].law.min_p = {0.1};
+  cases[4].law.top_p = {0.83};
+  cases[4].law.temperature = cases[2].law.temperature;
+  cases[5].law.weights = true;
+  cases[5].law.gumbel = true;
+  cases[5].law.noise_floor = 0.1;
+  for (const Case& setup : cases) compare(table, {Format::kBFloat16, Format::kFloat32}, setup);
+  table[2].clear();
+  compare(table, {Format::kFloat16}, {});
+}
+
+// Row 1 is skipped, and each of the last four has an option that is out of range.
+inline void options_for_each_row(int vocabulary) {
+  Table table = random_rows(10, vocabulary);
+  table[1].clear();
+  const std::vector<double> temperatures{1, 1, 0, 0.5, 2, 1, -1e-320, 1, 1, 1};
+  const std::vector<double> top_p{1, 1, 0.9, 1, 0.4, 1, 1, NAN, 1, 1}, min_p{0, 0, 0, 0.2, 0, 0, 0, 0, 2, 0};
+  const Integers top_k{3, 0, 0, INT64_MAX, 4, 0, 0, 0, 0, -1};
+  const Integers seeds{1, 2, 3, 4, 5}, offsets{8, 9}, ids{9, 8, 7, 6, 5, 4, 3, 2, 1, 0};
+  Case setup;
+  setup.law = {{0, temperatures.data(), 1}, {0, top_k.data(), 1}, {0, top_p.data(), 1}, {0, min_p.data(), 1}};
+  setup.keys = {{0, seeds.data(), 2}, {0, offsets.data(), 5}, ids.data()};
+  setup.scores = Scores::kFiltered;
+  setup.given = {vocabulary - 1, 0, vocabulary, -1, 0, INT64_MIN, 0, 0, 0, 0};
+  for (const bool gumbel : {false, true}) {
+    setup.law.gumbel = gumbel;
+    const Integers tokens = compare(table, {Format::kBFloat16}, setup);
+    for (int n = 0; n < 10; ++n) expect((tokens[n] < 0) == (n == 1 || n >= 6), "token");
+  }
+}
+
+// A mask over NaN draws what -inf in their place does.
+inline void allowed_tokens(int vocabulary) {
+  Table holed = random_rows(9, vocabulary), banned = holed;
+  for (int n = 0; n < 9; ++n) {
+    for (int token = n % 3; token < vocabulary; token += 3) {
+      holed[n][token] = NAN;
+      banned[n][token] = -INFINITY;
+    }
+  }
+  holed[8].clear();
+  banned[8].clear();
+  Case setup;
+  setup.scores = Scores::kRaw;
+  setup.given.assign(9, vocabulary - 1);
+  const Integers expected = tokens_of(banned, Format::kBFloat16, setup);
+  for (const bool packed : {false, true}) {
+    const Mask mask(holed, packed);
+    setup.law.allowed = mask.mask();
+    expect(compare(holed, {Format::kBFloat16}, setup) == expected, "token");
+  }
+}
+
+// The emulated exp2 errs upwards on one half of these rows and downwards on the other, which moves the edge between
+// the halves by about 1e-7.
+inline void hairs_from_an_edge() {
+  constexpr int kHalf = 1024;
+  const float high = 0.02f, low = -0.05f;
+  Table table(2, std::vector<float>(2 * kHalf, high));
+  for (auto& row : table) std::fill(row.begin() + kHalf, row.end(), low);
+  const double edge = 1 / (1 + std::exp(double{low} - high));
+  Case inverse;
+  inverse.uniforms = {edge - 1e-8, edge + 1e-8};
+  compare(table, {Format::kFloat32}, inverse);
+  for (const double top_p : inverse.uniforms) {
+    Case filtered;
+    filtered.law.top_p = {top_p};
+    filtered.uniforms = {0.999, 0.999};
+    compare(table, {Format::kFloat32}, filtered);
+  }
+}
+
+// Four tokens stand just above all the rest. Float64 shares the search, so here the answer is checked without it.
+inline void crowd_below_the_cutoff() {
+  Table table(5, std::vector<float>(1500, 1.0f));
+  for (int n = 0; n < 5; ++n) {
+    std::fill_n(table[n].begin(), 4, 1 + 0x1p-7f);
+    table[n][0] += n * n * 0x1p-6f;
+  }
+  Case top_four;
+  top_four.law.top_k = {4};
+  for (const Format format : {Format::kBFloat16, Format::kFloat16, Format::kFloat32, Format::kFloat64}) {
+    for (const int64_t token : tokens_of(table, format, top_four)) expect(token >= 0 && token < 4, "token");
+  }
+}
+
+// More rows to redo than the grid has warps.
+inline void many_redos() {
+  Case all_undecided;
+  all_undecided.draw_workspace = 1 << 20;
+  all_undecided.uniforms.resize(20);
+  compare(random_rows(20, 300), {Format::kFloat32}, all_undecided);
+}
+
+// In a flat row, a token with a lead of 0 wins. These rows hold a few such tokens.
+inline void leads_of_zero() {
+  Case race;
+  race.law.gumbel = true;
+  compare(Table(12, std::vector<float>(16000, 1.0f)), {Format::kBFloat16}, race);
+}
+
+}  // namespace mdm::driver
