@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from mdm_kernels import backends, samplers, schedules
 from mdm_kernels._core.options import DrawOptions
+from mdm_kernels._decode.caches import Span
+from mdm_kernels._decode.processing import At
 from mdm_kernels._generate import Denoiser, Generation, Step, generate
 from mdm_kernels._ops.ancestral_step import ancestral_step
 from mdm_kernels._ops.confidence_step import confidence_step
@@ -13,6 +15,7 @@ from mdm_kernels._ops.first_hit import Hit, first_hit
 from mdm_kernels._ops.first_hitting_step import first_hitting_step
 from mdm_kernels._ops.sample import Draw, sample, sample_probs, sample_scored
 from mdm_kernels._ops.unmask import unmask
+from mdm_kernels._penalty import Penalty
 from mdm_kernels.samplers import Ancestral, Confidence, FirstHitting
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Ancestral",
+    "At",
     "Confidence",
     "Denoiser",
     "Draw",
@@ -33,6 +37,8 @@ __all__ = [
     "FirstHitting",
     "Generation",
     "Hit",
+    "Penalty",
+    "Span",
     "Step",
     "ancestral_step",
     "backends",

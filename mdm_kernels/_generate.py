@@ -1,7 +1,7 @@
 """`generate`: fill in every mask, with any sampler."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,12 +13,15 @@ from mdm_kernels._core import checks, devices, rules
 from mdm_kernels._core.drawer import home
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.options import DrawOptions, Settings
-from mdm_kernels._decode.blocks import Blocks
+from mdm_kernels._decode.blocks import Blocks, absolute_blocks, blocks_of_masks
+from mdm_kernels._decode.caches import Spans, open_cache
 from mdm_kernels._decode.caller import Denoiser as Denoiser
-from mdm_kernels._decode.caller import ModelCaller
-from mdm_kernels._decode.decoder import Decoder
+from mdm_kernels._decode.caller import Model, ModelCaller
+from mdm_kernels._decode.decoder import Decoder, RunOptions
 from mdm_kernels._decode.keys import SlotKeys
+from mdm_kernels._decode.processing import Process
 from mdm_kernels._decode.state import State
+from mdm_kernels._decode.stopping import Stopper
 from mdm_kernels._ops import step_inputs
 from mdm_kernels.backends import _registry
 from mdm_kernels.samplers import FirstHitting, Run, Sampler
@@ -66,7 +69,14 @@ def as_batch(x: Sequences, pad_id: int) -> Tensor:
     return checks.sequences(x)
 
 
+def temperature_schedule(draw: DrawOptions) -> Callable[[float], float] | None:
+    temperature: object = draw.get("temperature")
+    return temperature if callable(temperature) else None
+
+
 def batch_settings(draw: DrawOptions, x: Tensor) -> Settings:
+    if temperature_schedule(draw) is not None:
+        draw = {**draw, "temperature": None}
     settings = step_inputs.sequence_settings(draw, x.shape, x.device)
     given, seed = draw.get("seed"), settings.keys.seed
     if isinstance(given, Tensor) and given.dim() and len(x) == 1 and isinstance(seed, PerRow):
@@ -84,6 +94,10 @@ def generate(
     sampler: Sampler = FirstHitting(),
     schedule: Schedule = Linear(),
     block_length: int | None = None,
+    block_align: Literal["masks", "absolute"] = "masks",
+    stop: Iterable[int] | Tensor = (),
+    process: Process | None = None,
+    cache: bool | str | None = None,
     guidance: float = 0.0,
     shift_logits: bool = False,
     pad_id: int = -1,
@@ -103,6 +117,14 @@ def generate(
         schedule: turns mask rates into the times that the denoiser is given.
         block_length: decode each sequence's masks from left to right, this many at a time. Blocks share the sampler's
             steps, and each gets at least one.
+        block_align: with "absolute", a block is the masks among positions [k n, (k + 1) n), counted from the first that
+            is not padding, as block-causal models need.
+        stop: a sequence ends, and leaves the batch, once one of these ids is generated with no mask before it. Its
+            later masks become `pad_id`. Up to there its tokens are those of the run without `stop`.
+        process: `(rows [n, V], at) -> rows`, on float64 copies of the needed rows, after guidance and the bias. See
+            `At` and `Penalty`. It may get a step's rows in parts and more than once, so it should keep no state.
+        cache: None uses the denoiser's exact cache if it has one, True insists, and False never does. A name asks for
+            an approximate one.
         guidance: classifier-free guidance: logits = cond + guidance * (cond - uncond), where the unconditional pass, in
             the same call, has the given tokens masked.
         shift_logits: position i takes the logits of position i - 1, as in Dream. Position 0 keeps its own.
@@ -111,7 +133,8 @@ def generate(
         callback: gets a `Step` after each model call.
         progress: show a progress bar, which needs tqdm.
         **draw: see `DrawOptions`. With a seed for each sequence, [B], a sequence is the same alone as in any batch. An
-            invalid row always raises: at once with `check`, or else at the end.
+            invalid row always raises: at once with `check`, or else at the end. `temperature` may be a function of the
+            share of a sequence's masks that are revealed, from 0 to 1.
 
     >>> def denoiser(x, t):
     ...     return torch.tensor([0.0, 50.0]).expand(*x.shape, 2)
@@ -122,14 +145,21 @@ def generate(
         raise TypeError(f"denoiser must be callable as denoiser(x, t), got {type(denoiser).__name__}")
     if not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be a Sampler, such as mdm_kernels.FirstHitting(), got {sampler!r}")
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be callable, got {type(callback).__name__}")
+    for name, function in (("callback", callback), ("process", process)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be callable, got {type(function).__name__}")
     mask_id = checks.integer("mask_id", mask_id, 0)
     pad_id = checks.integer("pad_id", pad_id, -(2**53), 2**53)
     if pad_id == mask_id:
         raise ValueError(f"pad_id and mask_id are both {mask_id}, so padding would be filled in")
     if block_length is not None:
         block_length = checks.integer("block_length", block_length, 1)
+    checks.one_of("block_align", block_align, "masks", "absolute")
+    if block_align == "absolute" and block_length is None:
+        raise ValueError("block_align='absolute' needs block_length")
+    stop = checks.token_ids("stop", stop)
+    if mask_id in stop:
+        raise ValueError(f"stop holds the mask, {mask_id}, which is never generated")
     guidance = checks.number("guidance", guidance, -1)
     x = as_batch(x, pad_id)
     schedule = step_inputs.schedule(schedule)
@@ -138,22 +168,39 @@ def generate(
     backend = _registry.select(settings.backend, x.device)
 
     state = State(x, mask_id, home(backend, x.device))
-    caller = ModelCaller(
-        denoiser, x, state.home, mask_id=mask_id, pad_id=pad_id, guidance=guidance, shift_logits=bool(shift_logits)
-    )
+    blocks = _blocks(state, block_length, block_align, pad_id)
+    model = _with_cache(Model(denoiser, mask_id, pad_id, guidance, bool(shift_logits)), cache, state, blocks)
     keys = SlotKeys(settings, state)
-    blocks = Blocks(torch.from_numpy(state.places >= 0), block_length)
+    stopper = Stopper(state, stop, pad_id) if stop else None
     with _reporting(state.total, callback, progress) as after_call:
-        decoder = Decoder(state, caller, backend, settings, keys, scores=recorded, after_call=after_call)
+        options = RunOptions(recorded, process, temperature_schedule(draw), stopper, sampler.remasks, after_call)
+        decoder = Decoder(state, ModelCaller(model, state.tokens, x.device), backend, settings, keys, options)
         if state.total:
             sampler.decode(Run(decoder, keys, blocks, schedule))
+    if stopper is not None and state.total:
+        stopper.end_sequences()
     state.refuse_invalid_rows()
     if state.masked.any():
         raise RuntimeError(f"{type(sampler).__name__}.decode returned with {state.masked.sum()} masks left")
     tokens, order, logprobs = (
         devices.delivered(part, x.device) for part in (state.tokens, state.order, state.logprobs)
     )
-    return Generation(tokens, order, logprobs, state.calls)
+    return Generation(tokens, order, logprobs, state.model_calls)
+
+
+def _blocks(state: State, length: int | None, align: str, pad_id: int) -> Blocks:
+    if align == "masks" or length is None:
+        return blocks_of_masks(state.places, length)
+    x = devices.download(state.tokens)
+    return absolute_blocks(state.places, (x == pad_id) | (x < 0), length)
+
+
+def _with_cache(model: Model, kind: object, state: State, blocks: Blocks) -> Model:
+    guided = model.guidance != 0
+    cache = open_cache(model.denoiser, kind, len(state.places) * (1 + guided), state.length)
+    if cache is None:
+        return model
+    return model._replace(cache=(cache, Spans(state, blocks, shift_logits=model.shift_logits, guided=guided)))
 
 
 @contextlib.contextmanager
@@ -163,11 +210,19 @@ def _reporting(
     """What to do after each call. Neither the bar nor a `Step` makes the host wait for the device."""
     bar: Any = _extras.require("tqdm.auto", "models").tqdm(total=total, unit="token") if progress else None
 
+    reported = 0
+
     def after_call(state: State) -> None:
+        nonlocal reported
+        if state.model_calls == reported:
+            return  # A step whose sequences had all stopped.
+        reported = state.model_calls
         if bar is not None:
             bar.update(total - state.remaining - bar.n)
         if callback is not None:
-            callback(Step(state.calls - 1, state.tokens.to(state.device, copy=True), state.remaining, total))
+            callback(Step(state.model_calls - 1, state.tokens.to(state.device, copy=True), state.remaining, total))
 
     with contextlib.nullcontext() if bar is None else bar:
         yield None if bar is None and callback is None else after_call
+        if bar is not None:
+            bar.update(total - bar.n)

@@ -198,7 +198,7 @@ class Drawer:
         else:
             subject = name(int(places))
         if isinstance(source, Computed):
-            subject = f"once combined with its bias, or its unconditional or earlier row, {subject}"
+            subject = f"after {' and '.join(stage.name for stage in source.stages)}, {subject}"
         row = sources.read(source, entries)[0]
         allowed = None if self.law.allowed is None else sources.is_allowed(self.law.allowed, places, len(row))[0]
         raise ValueError(f"{subject} {invalid.cause(row, self.law, allowed)}")

@@ -138,6 +138,7 @@ class Rule(NamedTuple):
     last: Sequence[int] = ()  # Sorted, distinct and below 2^26. Candidates that drew one go after all the others.
     round_to: int = -1  # The format that a confidence is rounded to first, or -1.
     counted: int = -1  # An excluded id whose weight is put back into a RAW probability's denominator, or -1.
+    # It is for laws with no `allowed`.
 
 
 class Window(NamedTuple):

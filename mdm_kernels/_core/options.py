@@ -1,6 +1,6 @@
 """The keywords that every draw and step shares, and their checked form."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
@@ -19,8 +19,11 @@ _Numbers = float | Tensor | Sequence[float | None] | Sequence[Sequence[float | N
 class DrawOptions(TypedDict, total=False):
     """The `**draw` keywords. docs/api.md has the details."""
 
-    temperature: _Numbers
-    """A number, or a tensor or list over leading dimensions, as are the next three. 0 is the argmax. Default 1."""
+    temperature: _Numbers | Callable[[float], float]
+    """A number, or a tensor or list over leading dimensions, as are the next three. 0 is the argmax. Default 1.
+
+    In `generate` it may also be a function of a sequence's progress.
+    """
     top_k: _Numbers
     """Keep the k largest values, and their ties: so 1 is not greedy. 0 is off."""
     top_p: _Numbers

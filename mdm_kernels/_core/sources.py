@@ -20,8 +20,9 @@ class Chunk(NamedTuple):
     picks: Tensor
 
 
-Stage = Callable[[Tensor, Chunk], Tensor]
-"""Turns the float64 logits [n, V] of a chunk into new ones. It may overwrite them."""
+class Stage(NamedTuple):
+    name: str  # For errors.
+    apply: Callable[[Tensor, Chunk], Tensor]  # From the float64 logits [n, V] of a chunk, which it may overwrite.
 
 
 class Computed(NamedTuple):
@@ -69,7 +70,7 @@ def read(source: Source, entries: Tensor) -> Tensor:
     values = copy_rows(rows.values, picks)
     if isinstance(source, Computed):
         for stage in source.stages:
-            values = stage(values.double(), Chunk(entries, places, picks))
+            values = stage.apply(values.double(), Chunk(entries, places, picks))
     return values
 
 
@@ -94,7 +95,7 @@ def biased(bias: Tensor, vocabulary: int) -> Stage:
             return logits.add_(copy_rows(bias, chunk.places))
         return logits.add_(bias[(0,) * (bias.dim() - 1)].to(logits.device))
 
-    return add
+    return Stage("the bias", add)
 
 
 def guided(values: Tensor, distance: int, guidance: float) -> Stage:
@@ -105,7 +106,7 @@ def guided(values: Tensor, distance: int, guidance: float) -> Stage:
         result = (conditional - unconditional).mul_(guidance).add_(conditional)
         return result.masked_fill_(conditional == -math.inf, -math.inf)  # A ban holds; the sum would be NaN.
 
-    return guide
+    return Stage("guidance", guide)
 
 
 def is_allowed(allowed: Tensor, places: Tensor, vocabulary: int) -> Tensor:

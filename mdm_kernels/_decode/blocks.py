@@ -1,58 +1,90 @@
 """The blocks in which each sequence's masks are decoded, and how they share a sampler's steps."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels._core.devices import CPU
+from mdm_kernels._decode.state import Array
 
 
 class Blocks:
-    """Slot j is in block j // length. Tensors are [B, M] over slots, on the CPU."""
+    """A block is a stretch of a sequence's slots. Tensors are [B, M] over slots, on the CPU."""
 
     length: int
-    """The slots in a full block."""
+    """The slots in the largest block."""
     exists: Tensor
     """False past the last slot of a sequence that has fewer than M."""
     index: Tensor
-    """Each slot's block."""
+    """Each slot's block, from 0."""
+    rank: Tensor
+    """How many slots of its block come before each slot."""
     sizes: Tensor
     """The number of slots in each slot's block."""
 
-    def __init__(self, exists: Tensor, length: int | None) -> None:
+    def __init__(self, exists: Array, labels: Array) -> None:
+        """A new block starts wherever `labels` changes."""
         batch, width = exists.shape
-        self.length = max(1, min(length or width, width))
-        self.exists = exists
-        self.index = (torch.arange(width, device=CPU) // self.length).expand(batch, width)
-        self._totals = exists.sum(1, keepdim=True)
-        self.sizes = (self._totals - self.index * self.length).clamp(1, self.length)
+        opens = (np.diff(labels, axis=1, prepend=-1) != 0) & exists
+        index = np.maximum(opens.cumsum(1) - 1, 0)
+        most = int(index.max(initial=0)) + 1
+        numbers = np.arange(batch)[:, None] * most + index
+        self._block_sizes = np.bincount(numbers[exists], minlength=batch * most).reshape(batch, most)
+        starts = np.maximum.accumulate(opens * np.arange(width), axis=1)
+        self.length = max(1, int(self._block_sizes.max(initial=0)))
+        self.exists = torch.from_numpy(exists)
+        self.index = torch.from_numpy(index)
+        self.rank = torch.from_numpy((np.arange(width) - starts) * exists)
+        self.sizes = self._by_slot(self._block_sizes)
+
+    def _by_slot(self, by_block: Array) -> Tensor:
+        return torch.from_numpy(np.maximum(by_block, 1)).gather(1, self.index)
 
     def share(self, steps: int, *, one_token_or_more: bool = False) -> Tensor:
         """The part of `steps` that each slot's block gets: as equal as can be, the larger first, and at least one.
 
-        Where each step reveals one token or more, a short last block passes on the steps that it could not use.
+        Where each step reveals one token or more, a short block passes on the steps that it could not use.
         """
-        totals = self._totals.clamp(min=1)
-        full = (totals - 1) // self.length  # The blocks before the last.
-        last = steps // (full + 1)
-        if one_token_or_more:
-            last = last.minimum(totals - full * self.length)
-        each = (steps - last) // full.clamp(min=1)
-        larger = (steps - last) % full.clamp(min=1)
-        return torch.where(self.index < full, each + (self.index < larger), last).clamp(min=1)
+        steps = min(steps, 2**31)
+        room = self._block_sizes if one_token_or_more else (self._block_sizes > 0) * steps
+        # Bisect for the highest level up to which every block can be filled.
+        low = np.zeros((len(room), 1), dtype=np.int64)
+        high = room.max(1, keepdims=True) + 1
+        while (high - low > 1).any():
+            middle = (low + high) // 2
+            fits = np.minimum(room, middle).sum(1, keepdims=True) <= steps
+            low = np.where(fits, middle, low)
+            high = np.where(fits, high, middle)
+        shares = np.minimum(room, low)
+        has_room = room > low
+        left_over = steps - shares.sum(1, keepdims=True)
+        return self._by_slot(shares + (has_room & (has_room.cumsum(1) <= left_over)))
 
     def spread(self, steps: Tensor | None) -> Tensor:
         """The step, within its block, of each sequence's j-th reveal. A block's `steps` reveal equal numbers.
 
         The first steps take what is left over. With None, each step reveals one.
         """
-        rank = (torch.arange(self.exists.shape[1], device=CPU) % self.length).expand_as(self.exists)
         if steps is None:
-            return rank
+            return self.rank
         each = self.sizes // steps
         larger = self.sizes % steps
-        return torch.where(rank < larger * (each + 1), rank // (each + 1), (rank - larger) // each.clamp(min=1))
+        in_larger = self.rank < larger * (each + 1)
+        return torch.where(in_larger, self.rank // (each + 1), (self.rank - larger) // each.clamp(min=1))
 
     def calls(self, steps: Tensor) -> Tensor:
         """The model call of each sequence's j-th reveal, from its step within its block. Empty steps get no call."""
         moves_on = (steps.diff(dim=1) != 0) | (self.index.diff(dim=1) != 0)
         return torch.nn.functional.pad(moves_on.cumsum(1), (1, 0)).masked_fill(~self.exists, -1)
+
+
+def blocks_of_masks(places: Array, length: int | None) -> Blocks:
+    """Every `length` slots. `places` is as in `State`."""
+    width = places.shape[1]
+    return Blocks(places >= 0, np.broadcast_to(np.arange(width) // (length or max(1, width)), places.shape))
+
+
+def absolute_blocks(places: Array, is_padding: Array, length: int) -> Blocks:
+    """Every `length` positions, from the first of each sequence that is not padding."""
+    batch, positions = is_padding.shape
+    first = np.arange(batch) * positions + np.logical_and.accumulate(is_padding, axis=1).sum(1)
+    return Blocks(places >= 0, (places - first[:, None]) // length)

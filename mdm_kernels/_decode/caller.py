@@ -9,10 +9,12 @@ from torch import Tensor
 from mdm_kernels._core import checks, sources
 from mdm_kernels._core.kernels import Rows
 from mdm_kernels._core.sources import Source
+from mdm_kernels._decode.caches import Cache, Spans
+from mdm_kernels._decode.state import Progress
 
 Denoiser = Callable[[Tensor, Tensor], Tensor]
 """`(x [B, L], t [B]) -> logits [B, L, V]`, for any B. It may also have
-`logits_at(x, t, positions) -> [B, count, V]`."""
+`logits_at(x, t, positions) -> [B, count, V]`, and `new_cache`: see docs/caches.md."""
 
 
 class Call(NamedTuple):
@@ -21,72 +23,81 @@ class Call(NamedTuple):
     sequences: Tensor | None  # int64 [b], rising. None is all of them.
     places: Tensor  # int64 [b, K], contiguous: the rows that are wanted of each, padded with -1.
     t: Tensor  # float32 [b].
+    progress: Progress | None = None
+
+
+class Model(NamedTuple):
+    """A denoiser, and how it is to be called."""
+
+    denoiser: Denoiser
+    mask_id: int
+    pad_id: int = -1
+    guidance: float = 0.0
+    shift_logits: bool = False
+    cache: tuple[Cache, Spans] | None = None
 
 
 class ModelCaller:
-    """It owns guidance and the logit shift. A `Call`'s tensors are on `home`, and the denoiser's on x's device."""
+    """It owns guidance, the logit shift and the cache. A `Call` is on `home`, and the denoiser is on `device`."""
 
-    def __init__(
-        self,
-        denoiser: Denoiser,
-        x: Tensor,
-        home: torch.device,
-        *,
-        mask_id: int,
-        pad_id: int = -1,
-        guidance: float = 0.0,
-        shift_logits: bool = False,
-    ) -> None:
-        self._denoiser = denoiser
-        self._logits_at = getattr(denoiser, "logits_at", None)
-        self._device = x.device
-        self._is_home = x.device == home
-        self._mask_id = mask_id
-        self._guidance = guidance
-        self._shifts = shift_logits
-        self.time_conditioning = bool(getattr(denoiser, "time_conditioning", True))
+    def __init__(self, model: Model, x: Tensor, device: torch.device) -> None:
+        """x [B, L] is on `home`, with every slot masked."""
+        self.model = model
+        self.has_cache = model.cache is not None
+        self._logits_at = getattr(model.denoiser, "logits_at", None)
+        self._gathers = self.has_cache or self._logits_at is not None
+        self._device = device
+        self._is_home = x.device == device
         #: Whether a row costs something to get, even if no kernel then reads it.
-        self.pays_for_each_row = self._logits_at is not None or guidance != 0
+        self.pays_for_each_row = self._gathers or model.guidance != 0
 
         batch, length = x.shape
-        columns = torch.arange(length, device=home)
-        self._columns = ((columns - 1).clamp(min=0) if shift_logits else columns).repeat(batch)  # By place.
-        self._starts = torch.arange(batch, device=home)[:, None] * length
-        self._numbers = torch.arange(0 if self._logits_at is None else batch * length, device=home)
-        if guidance:
-            self._prompt = ((x != mask_id) & (x != pad_id) & (x >= 0)).to(home)
+        columns = torch.arange(length, device=x.device)
+        self._columns = ((columns - 1).clamp(min=0) if model.shift_logits else columns).repeat(batch)  # By place.
+        self._starts = torch.arange(batch, device=x.device)[:, None] * length
+        self._numbers = torch.arange(batch * length if self._gathers else 0, device=x.device)
+        if model.guidance:
+            self._prompt = (x != model.mask_id) & (x != model.pad_id) & (x >= 0)
 
     def __call__(self, tokens: Tensor, call: Call) -> Source:
         """The rows at `call.places`, given the current `tokens` [B, L]. The denoiser gets a copy of those."""
-        sequences, places, t = call
+        sequences, places, t, progress = call
+        guidance = self.model.guidance
         x = tokens.clone() if sequences is None else tokens.index_select(0, sequences)
-        positions = None if self._logits_at is None else self._columns.take(places)
-        if self._guidance:
+        positions = self._columns.take(places) if self._gathers else None
+        if self.has_cache and positions is not None and min(places.shape) > 1:
+            positions = torch.where(places < 0, positions[:, :1], positions)  # Padding too must lie within the span.
+        if guidance:
             prompt = self._prompt if sequences is None else self._prompt.index_select(0, sequences)
-            x = torch.cat([x, x.masked_fill(prompt, self._mask_id)])
+            x = torch.cat([x, x.masked_fill(prompt, self.model.mask_id)])
             t = t.repeat(2)
             positions = None if positions is None else positions.repeat(2, 1)
-        logits = self._run_model(x, t, positions)
+        logits = self._run_model(x, t, positions, progress)
 
         if positions is not None:
             picks = self._numbers[: places.numel()]
-        elif sequences is None and not self._shifts:
+        elif sequences is None and not self.model.shift_logits:
             picks = None
         else:
             picks = self._columns.take(places).add_(self._starts[: len(places)])
         rows = Rows(logits, places.numel(), places, picks)
-        if not self._guidance:
+        if not guidance:
             return rows
-        return sources.followed_by(rows, sources.guided(logits, len(places) * logits.shape[1], self._guidance))
+        return sources.followed_by(rows, sources.guided(logits, len(places) * logits.shape[1], guidance))
 
-    def _run_model(self, x: Tensor, t: Tensor, positions: Tensor | None) -> Tensor:
+    def _run_model(self, x: Tensor, t: Tensor, positions: Tensor | None, progress: Progress | None) -> Tensor:
         if not self._is_home:
             x = x.to(self._device)
             t = t.to(self._device)
             positions = None if positions is None else positions.to(self._device)
-        if self._logits_at is None or positions is None:
-            return self._checked("the denoiser's output", x.shape, self._denoiser(x, t))
-        return self._checked("the output of logits_at", positions.shape, self._logits_at(x, t, positions))
+        if positions is None:
+            return self._checked("the denoiser's output", x.shape, self.model.denoiser(x, t))
+        if self.model.cache is None:
+            assert self._logits_at is not None
+            return self._checked("the output of logits_at", positions.shape, self._logits_at(x, t, positions))
+        cache, spans = self.model.cache
+        assert progress is not None
+        return self._checked("the output of the cache", positions.shape, cache(x, t, positions, spans.of(progress)))
 
     def _checked(self, name: str, leading: torch.Size, logits: Tensor) -> Tensor:
         if type(logits) is not Tensor and hasattr(logits, "logits"):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mdm_kernels._core import devices
 from mdm_kernels._decode.caller import Call
-from mdm_kernels._decode.state import Array
+from mdm_kernels._decode.state import Array, Progress
 
 
 def _run_starts(values: Array) -> Array:
@@ -37,7 +37,11 @@ class Plan:
 
         turn_times = np.maximum.reduceat(times.reshape(-1)[slots], self.turn_starts).astype(np.float32)
         self._times = devices.upload(turn_times, home)
-        self._sequences = devices.upload(slots[self.turn_starts] // width, home)
+        #: The sequence of each turn, and its lowest slot.
+        self.sequences, self.first_slots = np.divmod(slots[self.turn_starts], width)
+        #: Each call's number in `calls`.
+        self.numbers = numbers[self.turn_starts[self.call_starts]]
+        self._sequences = devices.upload(self.sequences, home)
 
     def turns(self) -> list[tuple[int, int]]:
         """The first turn of each call, and its number of turns."""
@@ -46,7 +50,7 @@ class Plan:
     def over_calls(self, reduction: np.ufunc, by_turn: Array) -> Array:
         return reduction.reduceat(by_turn, self.call_starts)
 
-    def call(self, first: int, size: int, places: Tensor) -> Call:
+    def call(self, first: int, size: int, places: Tensor, progress: Progress | None) -> Call:
         """The call whose turns those are."""
         sequences = None if size == self._batch else self._sequences[first : first + size]
-        return Call(sequences, places, self._times.as_strided((size,), (1,), first))
+        return Call(sequences, places, self._times.as_strided((size,), (1,), first), progress)

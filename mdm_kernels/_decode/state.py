@@ -1,6 +1,7 @@
 """The tokens of one run with their record, and what the host knows of them without looking."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,15 @@ def left_aligned(flags: Array, values: Array | None = None) -> Array:
     return result
 
 
+class Progress(NamedTuple):
+    """How far the sequences of one call have come: [b] each."""
+
+    sequences: Array
+    done: Array  # The slots that are revealed.
+    first: Array  # A slot in the leftmost block that may still change.
+    last: Array  # A slot in the rightmost block that is asked for.
+
+
 class State:
     """Slot j of a sequence is its j-th mask at the start. Arrays are [B, M] over slots; tensors are [B, L]."""
 
@@ -33,14 +43,34 @@ class State:
         checks.readable("x", self.tokens)  # Inside a torch.func transform, even a new tensor is wrapped.
         self.order = torch.full_like(self.tokens, -1)
         self.logprobs = torch.zeros_like(self.tokens, dtype=torch.float64)
-        self.calls = 0
+        self.length = x.shape[1]
+        self.calls = 0  # Steps, which number the random keys and `order`.
+        self.model_calls = 0  # Fewer, with lookahead.
 
         is_mask = devices.download(self.tokens) == mask_id
         self.places = left_aligned(is_mask, np.arange(is_mask.size).reshape(is_mask.shape))  # -1 past the last slot.
         #: Loops that choose on the device bring it up to date at their end.
         self.masked = self.places >= 0
-        self.total = int(self.masked.sum())
+        self.stopped = np.zeros(len(x), dtype=bool)
+        self.totals = self.masked.sum(1)
+        self.total = int(self.totals.sum())
         self.remaining = self.total
+
+    @functools.cached_property
+    def generated(self) -> Tensor:
+        """bool [B, L]: the positions that have a slot."""
+        flags = np.zeros(self.tokens.shape, dtype=bool)
+        flags.reshape(-1)[self.places[self.places >= 0]] = True
+        return devices.upload(flags, self.home)
+
+    def by_slot(self, values: Tensor) -> Array:
+        """A copy of [B, L] as [B, M], with -1 past the last slot. This waits for the device."""
+        return np.where(self.places >= 0, devices.download(values).reshape(-1)[self.places], -1)
+
+    def progress(self, sequences: Array, last: Array) -> Progress:
+        """By `masked`."""
+        masked = self.masked[sequences]
+        return Progress(sequences, self.totals[sequences] - masked.sum(1), masked.argmax(1), last)
 
     def canvas(self) -> Canvas:
         """For the call under way."""
@@ -48,7 +78,7 @@ class State:
 
     def remask(self, slots: Array) -> None:
         """The record of those slots stays until they are revealed again, which replaces it."""
-        slots = slots & (self.places >= 0) & ~self.masked
+        slots = slots & (self.places >= 0) & ~self.masked & ~self.stopped[:, None]
         places = self.places[slots]
         if len(places):
             self.masked |= slots
@@ -56,7 +86,7 @@ class State:
             self.tokens.view(-1).index_fill_(0, devices.upload(places, self.home), self.mask_id)
 
     def name(self, place: int) -> str:
-        sequence, position = divmod(place, self.tokens.shape[1])
+        sequence, position = divmod(place, self.length)
         return f"the denoiser's row for position {position} of sequence {sequence}"
 
     def refuse_invalid_rows(self) -> None:

@@ -80,6 +80,7 @@ RULES: dict[str, Rule] = {
 class Remasking(Sampler):
     """Runs the transitions, and then reveals what is left. A sequence calls the model only at steps that reveal."""
 
+    remasks = True
     leftover: Tensor
     """After `decode`, bool [B, M]: the slots that were still masked at `end`."""
 

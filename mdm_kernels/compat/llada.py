@@ -11,9 +11,9 @@ from mdm_kernels._core import checks, devices, options
 from mdm_kernels._core.drawer import home
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._decode import loops
-from mdm_kernels._decode.blocks import Blocks
-from mdm_kernels._decode.caller import ModelCaller
-from mdm_kernels._decode.decoder import Decoder
+from mdm_kernels._decode.blocks import Blocks, blocks_of_masks
+from mdm_kernels._decode.caller import Model, ModelCaller
+from mdm_kernels._decode.decoder import Decoder, RunOptions
 from mdm_kernels._decode.state import State
 from mdm_kernels.backends import _registry
 from mdm_kernels.compat import _arguments
@@ -24,7 +24,7 @@ __all__ = ["generate"]
 _EOS, _EOT = 126081, 126348
 
 
-class _Model:
+class _Plain:
     """LLaDA's model as a denoiser. Every sequence is in every call, so one attention mask serves them all."""
 
     def __init__(self, model: Any, attention_mask: Tensor | None, needed_ids: Sequence[int]) -> None:
@@ -43,7 +43,7 @@ class _Model:
 class _Guided:
     """Upstream's guidance, in its dtype and with its operations in its order, so that they round alike."""
 
-    def __init__(self, model: _Model, given: int, mask_id: int, scale: float) -> None:
+    def __init__(self, model: _Plain, given: int, mask_id: int, scale: float) -> None:
         self._model = model
         self._given = given
         self._mask_id = mask_id
@@ -63,9 +63,8 @@ class _Guided:
 
 def _keys_of_calls(state: State, blocks: Blocks, is_random: bool) -> Callable[[int], RngKeys]:
     """Each call takes a seed from torch's generator. A block gets the bits of a [B, its size] tensor of its own."""
-    batch, width = state.places.shape
     ids = np.zeros(state.tokens.numel(), dtype=np.int64)
-    ids[state.places] = np.arange(batch)[:, None] * blocks.sizes.numpy() + np.arange(width) % blocks.length
+    ids[state.places] = np.arange(len(state.places))[:, None] * blocks.sizes.numpy() + blocks.rank.numpy()
     on_device = devices.upload(ids, state.home)
     device = state.device
 
@@ -129,17 +128,17 @@ def generate(
         checks.shaped("attention_mask", checks.tensor("attention_mask", attention_mask), prompt.shape)
         attention_mask = torch.nn.functional.pad(attention_mask.to(x.device), (0, gen_length), value=1)
         attention_mask = attention_mask.repeat(2 if cfg_scale else 1, 1)
-    plain = _Model(model, attention_mask, (*eos_banned, *last))
+    plain = _Plain(model, attention_mask, (*eos_banned, *last))
     denoiser = _Guided(plain, prompt.shape[1], mask_id, cfg_scale) if cfg_scale else plain
 
     settings = options.resolve({"temperature": temperature, "exclude": banned, "seed": 0}, x.shape, x.device)
     backend = _registry.select(settings.backend, x.device)
     state = State(x, mask_id, home(backend, x.device))
     if state.total:
-        blocks = Blocks(torch.from_numpy(state.places >= 0), block_length)
+        blocks = blocks_of_masks(state.places, block_length)
         keys = _keys_of_calls(state, blocks, uses_randomness(rule, temperature))
-        caller = ModelCaller(denoiser, x, state.home, mask_id=mask_id)
-        decoder = Decoder(state, caller, backend, settings, keys, any_mask_id=True)
+        caller = ModelCaller(Model(denoiser, mask_id), state.tokens, x.device)
+        decoder = Decoder(state, caller, backend, settings, keys, RunOptions(any_mask_id=True))
         loops.reveal_best(decoder, blocks, rule, blocks.share(steps), np.zeros(state.places.shape))
         state.refuse_invalid_rows()
     return state.tokens.to(x.device)

@@ -1,6 +1,7 @@
 """`generate` with the sequences shared among ranks."""
 
 import dataclasses
+import functools
 import inspect
 import numbers
 from typing import Any, cast
@@ -17,6 +18,7 @@ from mdm_kernels._core.law import NUMBERS
 from mdm_kernels._core.limits import MAX_ROWS
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._decode.keys import sequence_seeds
+from mdm_kernels._decode.processing import At, Process
 from mdm_kernels._generate import Denoiser, Generation, Sequences
 from mdm_kernels._ops import step_inputs
 from mdm_kernels.distributed._ranks import Ranks, describe, digest, require_equal
@@ -37,6 +39,8 @@ def _description(value: object) -> object:
         return [_description(item) for item in value]
     if isinstance(value, numbers.Number | str | range | torch.dtype | None):
         return value
+    if inspect.isfunction(value):
+        return value.__qualname__
     if dataclasses.is_dataclass(value) and getattr(value, "__dataclass_params__").frozen:  # noqa: B009
         fields = {field.name: _description(getattr(value, field.name)) for field in dataclasses.fields(value)}
         return type(value).__name__, fields
@@ -50,6 +54,11 @@ def _schedule_description(schedule: object) -> str:
     return f"{type(schedule).__name__} with mask rates {rates} from t = 0 to 1"
 
 
+def _temperature_description(draw: DrawOptions) -> list[str] | None:
+    schedule = _generate.temperature_schedule(draw)
+    return None if schedule is None else [f"{float(schedule(share)):.10g}" for share in (0.0, 0.25, 0.5, 0.75)]
+
+
 class _Job:
     """The arguments of one call, and the decoding of a part of its sequences."""
 
@@ -61,6 +70,7 @@ class _Job:
 
     def check(self, x: Sequences, batch_size: int | None) -> tuple[dict[str, object], Tensor]:
         """What the ranks must agree on, and the seed that a single call would give each sequence."""
+        self.options["stop"] = checks.token_ids("stop", self.options.get("stop"))  # It may be an iterator.
         options = _DEFAULTS | self.options
         self.x = _generate.as_batch(x, checks.integer("pad_id", options["pad_id"], -(2**53), 2**53))
         draw = cast(DrawOptions, {name: options[name] for name in options if name in DrawOptions.__annotations__})
@@ -71,6 +81,7 @@ class _Job:
             **{name: _description(options[name]) for name in _DEFAULTS},
             "schedule": _schedule_description(options["schedule"]),
             **describe(self._settings, draw),
+            "a temperature function": _temperature_description(draw),
         }
         return description, sequence_seeds(self._settings, len(self.x))
 
@@ -82,11 +93,20 @@ class _Job:
             "allowed": None if law.allowed is None else law.allowed[batch],
             "bias": None if bias is None else bias[batch],
         }
+        if callable(process := self.options.get("process")):
+            options["process"] = functools.partial(self._process_in_all, process, batch)
         for field, keyword in NUMBERS.items():
             value = getattr(law, field)
             if isinstance(value, PerRow) and value.rows_per_value < MAX_ROWS:
                 options[keyword.name] = self.options[keyword.name][batch]
         return options
+
+    def _process_in_all(self, process: Process, batch: slice, rows: Tensor, at: At) -> Tensor:
+        """Number the sequences as in the whole of x. Those of other batches are shown as they were at the start."""
+        tokens = self.x.to(rows.device, copy=True)
+        generated = tokens == self.options["mask_id"]
+        tokens[batch] = at.tokens
+        return process(rows, At(at.sequence + batch.start, at.position, at.call, tokens, generated))
 
     def run(self, denoiser: Denoiser, batch: slice, seeds: Tensor) -> Generation:
         options = {**self.options, **self._options_of(batch), "seed": seeds[batch].to(self.x.device), "generator": None}

@@ -51,6 +51,10 @@ class Ancestral(Sampler):
             )
         object.__setattr__(self, "times", times)
 
+    @property
+    def remasks(self) -> bool:  # type: ignore[override]
+        return self.remask is not None
+
     def decode(self, run: Run) -> None:
         grid = int(self.steps or 0) if self.times is None else tuple(self.times)
         grids = Grids(run, grid, *check_remask(self.remask, self.eta))

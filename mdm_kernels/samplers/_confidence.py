@@ -46,6 +46,6 @@ class Confidence(Sampler):
         blocks = run.blocks
         steps = None if self.steps is None else blocks.share(self.steps, one_token_or_more=True)
         # The time is that at which the mask rate is the block's share of masks left.
-        left = (blocks.sizes - blocks.spread(None)).clamp(min=0)
+        left = blocks.sizes - blocks.rank
         first_rate = run.schedule.mask_rate(torch.ones((), dtype=torch.float64, device=CPU))
         run.reveal_best(steps, run.schedule.time_at(first_rate * left / blocks.sizes), **self._rule())

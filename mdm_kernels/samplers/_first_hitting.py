@@ -37,6 +37,10 @@ class FirstHitting(Sampler):
                 f"solver={self.solver!r} needs steps: with one call for each token there is no error to fix"
             )
 
+    @property
+    def remasks(self) -> bool:  # type: ignore[override]
+        return self.solver == "predictor_corrector"
+
     def decode(self, run: Run) -> None:
         blocks = run.blocks
         order = draw_levels(run)

@@ -23,7 +23,7 @@ class Levels(NamedTuple):
 
 def draw_levels(run: Run) -> Levels:
     levels, slots = run.uniforms().masked_fill(~run.blocks.exists, -1).sort(dim=1, descending=True, stable=True)
-    if run.blocks.length < slots.shape[1]:
+    if run.blocks.index[:, -1].any():
         by_block = run.blocks.index.gather(1, slots).argsort(dim=1, stable=True)
         slots = slots.gather(1, by_block)
         levels = levels.gather(1, by_block)

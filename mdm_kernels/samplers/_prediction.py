@@ -13,7 +13,7 @@ from mdm_kernels._core.capped_race import capped_race
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Request
-from mdm_kernels._core.sources import Chunk, Source
+from mdm_kernels._core.sources import Chunk, Source, Stage
 from mdm_kernels._decode.caller import Call
 from mdm_kernels._decode.decoder import Decoder
 from mdm_kernels._decode.state import Array, left_aligned
@@ -32,14 +32,20 @@ class Prediction:
         self._sequences = np.flatnonzero(wanted.any(1))
         self._places = left_aligned(wanted[self._sequences], self._state.places[self._sequences])
         self._present = self._places >= 0
-        arrays = [self._sequences, self._places, t[self._sequences]]
-        sequences, places, times = devices.upload_together(arrays, self._state.home)
-        everyone = len(self._sequences) == len(wanted)
-        self._source: Source | None = decoder.ask(Call(None if everyone else sequences, places, times))
+        self._source: Source | None = self._ask(t[self._sequences]) if len(self._sequences) else decoder.no_rows()
+
+    def _ask(self, t: Array) -> Source:
+        sequences, places, times = devices.upload_together([self._sequences, self._places, t], self._state.home)
+        progress = None
+        if self._decoder.needs_progress:
+            last = self._wanted.shape[1] - 1 - self._wanted[self._sequences, ::-1].argmax(1)
+            progress = self._state.progress(self._sequences, last)
+        everyone = len(self._sequences) == len(self._wanted)
+        return self._decoder.ask(Call(None if everyone else sequences, places, times, progress))
 
     def scores(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The token, log-probability, entropy and margin that each wanted slot would get: -1 and NaN elsewhere."""
-        drawn = self._checking().draw(self._rows(), self._keys, Request(self._decoder.scores), self._state.name)
+        drawn = self._checking().draw(self._rows(), self._keys, Request(self._decoder.options.scores), self._state.name)
         stats = drawn._replace(table=None if drawn.table is None else drawn.table.cpu()).stats
         logprob, entropy, margin = (
             self._to_slots(part, math.nan) for part in (stats.logprob, stats.entropy, stats.margin)
@@ -74,7 +80,7 @@ class Prediction:
             name = "the result of a transform"
             return checks.shaped(name, checks.rows(name, result, rows.device), rows.shape)
 
-        self._source = sources.followed_by(self._rows(), stage)
+        self._source = sources.followed_by(self._rows(), Stage("the sampler's transform", stage))
 
     def race(self, slots: Tensor, chance: Tensor) -> Tensor:
         """Race these slots' tokens, of total weight `chance` [B], against "stay masked". Reveal and return the winners.

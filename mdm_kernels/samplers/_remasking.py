@@ -39,7 +39,7 @@ class _Clocks:
         self._usual_gap = 1 + 2 * int(grids.steps.max()) // run.blocks.length
 
     def unfinished(self, sequences: Tensor) -> Tensor:
-        return sequences[self._first_slot[sequences] < self._totals[sequences]]
+        return sequences[(self._first_slot[sequences] < self._totals[sequences]) & ~self._run.stopped[sequences]]
 
     def run_ahead(self, sequences: Tensor, shown: Tensor, hidden: Tensor, t: Tensor) -> Tensor:
         """Take some steps of these sequences, but none past a reveal. Returns those that came to none.
@@ -50,7 +50,7 @@ class _Clocks:
         ahead = torch.arange(max(1, min(self._usual_gap, _MOST_COINS // (len(sequences) * length))), device=CPU)
         steps = self._grids.steps[sequences, self._first_slot[sequences]]
         slots = self._first_slot[sequences, None] + torch.arange(length, device=CPU)
-        exists = slots < self._totals[sequences, None]
+        exists = torch.arange(length, device=CPU) < run.blocks.sizes[sequences, self._first_slot[sequences], None]
         slots = slots * exists
 
         # These are [sequences, steps ahead, slots]. Until the first reveal, tokens can only be masked again.
@@ -85,4 +85,4 @@ class _Clocks:
         self._step[sequences] += taken
         finished = sequences[self._step[sequences] == steps]
         self._step[finished] = 0
-        self._first_slot[finished] += self._run.blocks.length
+        self._first_slot[finished] += self._run.blocks.sizes[finished, self._first_slot[finished]]

@@ -23,6 +23,9 @@ from mdm_kernels.schedules import Schedule
 class Sampler(abc.ABC):
     """Decides which masks each model call reveals, and at what time."""
 
+    remasks = False
+    """Set it if `decode` may mask a token of the current block again. `stop` then waits for the block's end."""
+
     @abc.abstractmethod
     def decode(self, run: "Run") -> None:
         """Call `run.predict` or `run.follow` until no slot is masked."""
@@ -36,6 +39,8 @@ class Run:
 
     masked: Tensor
     """Which slots are masked now. Read it; `follow`, `Prediction.reveal` and `remask` change it."""
+    stopped: Tensor
+    """bool [B]: the sequences that `stop` has ended. They have no masks, and `predict` passes over them."""
     schedule: Schedule
     blocks: Blocks
     time_conditioning: bool
@@ -48,16 +53,17 @@ class Run:
         self._state = decoder.state
         self._keys = keys
         self.masked = torch.from_numpy(decoder.state.masked)
+        self.stopped = torch.from_numpy(decoder.state.stopped)
         self.schedule = schedule
         self.blocks = blocks
-        self.time_conditioning = decoder.caller.time_conditioning
+        self.time_conditioning = bool(getattr(decoder.caller.model.denoiser, "time_conditioning", True))
         self.capped = decoder.settings.law.noise_floor > 0
 
     def window(self) -> Tensor:
         """The masked slots of each sequence's leftmost unfinished block."""
         masked = self._state.masked
-        first_block = masked.argmax(1)[:, None] // self.blocks.length
-        return torch.from_numpy(masked & (self.blocks.index.numpy() == first_block))
+        index = self.blocks.index.numpy()
+        return torch.from_numpy(masked & (index == np.take_along_axis(index, masked.argmax(1)[:, None], 1)))
 
     def uniforms(self, index: int | Tensor = 0) -> Tensor:
         """A float64 in [0, 1) for each slot, from its sequence's seed and `index` (an int or [B], below 2^32) alone."""
@@ -78,10 +84,14 @@ class Run:
         A sequence is given the highest of the `times` of its slots in a call. A number that no slot has is passed over.
         """
         planned = self._by_slot("calls", checks.integers("calls", calls, CPU))
-        if ((planned >= 0) & ~self._state.masked).any():
+        is_planned = planned >= 0
+        if (is_planned & ~self._state.masked & ~self._state.stopped[:, None]).any():
             raise ValueError("calls must be -1 at each slot that is not masked")
-        if (planned >= 0).any():
-            loops.follow(self._decoder, planned, self._times(times))
+        steps = np.full_like(planned, -1)
+        steps[is_planned] = self._state.calls + _ranks(planned[is_planned])
+        end = max(self._state.calls, int(steps.max()) + 1)
+        loops.follow(self._decoder, steps, self._times(times))
+        self._state.calls = end
 
     def reveal_best(self, steps: Tensor | None, times: Tensor, **rule: Any) -> None:
         """Do the whole run by confidence, with the keywords of `confidence_step` that rank and set a limit.
@@ -91,7 +101,8 @@ class Run:
         """
         if self._state.calls:
             raise ValueError("reveal_best does a whole run, so no model call may come before it")
-        if steps is not None and self._by_slot("steps", steps := checks.integers("steps", steps, CPU)).min() < 1:
+        steps = self.blocks.sizes if steps is None else checks.integers("steps", steps, CPU)
+        if self._by_slot("steps", steps).min() < 1:
             raise ValueError("steps must be at least 1 for every block")
         loops.reveal_best(self._decoder, self.blocks, rules.check_rule(**rule), steps, self._times(times))
 
@@ -99,10 +110,14 @@ class Run:
     def predict(self, wanted: Tensor, t: float | Tensor) -> Iterator[Prediction]:
         """Call the denoiser at times t [B] for the wanted slots, which must be masked. Other sequences cost nothing."""
         slots = checks.flags("wanted", wanted, self.masked.shape, CPU).numpy()
-        if (slots & ~self._state.masked).any() or not slots.any():
+        if (slots & ~self._state.masked & ~self._state.stopped[:, None]).any() or not slots.any():
             raise ValueError("a sampler must ask for at least one slot, and only for masked ones")
+        options = self._decoder.options
+        if options.stopper is not None and options.remasks:
+            first = slots.argmax(1)
+            options.stopper.end_sequences(before=first - self.blocks.rank.numpy()[np.arange(len(first)), first])
         times = self._per_sequence("t", torch.as_tensor(t, device=CPU)).detach().float().numpy()
-        prediction = Prediction(self._decoder, self._keys.ids, slots, times)
+        prediction = Prediction(self._decoder, self._keys.ids, slots & self._state.masked, times)
         yield prediction
         prediction.close()
 
@@ -118,6 +133,13 @@ class Run:
 
     def _times(self, times: Tensor) -> Array:
         return self._by_slot("times", checks.reals("times", checks.tensor("times", times, CPU)).detach().double())
+
+
+def _ranks(numbers: Array) -> Array:
+    """Each number's rank among the distinct ones."""
+    if len(numbers) and numbers.max() < len(numbers):
+        return (np.bincount(numbers).astype(bool).cumsum() - 1)[numbers]  # The usual case needs no sort.
+    return np.unique(numbers, return_inverse=True)[1]
 
 
 def _below(name: str, values: Tensor, limit: int) -> Tensor:

@@ -1,6 +1,8 @@
 """The second-order forms of first hitting. Each takes the plan of the first-order one, and makes no extra call."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -26,10 +28,14 @@ def _continue_line(earlier: Tensor, row_of_slot: Tensor, slopes: Tensor, logits:
     return torch.where(slope > 0, (now + slope * (now - before)).clamp(min=0).log(), logits)
 
 
+def _calls_until_all_stop(run: Run, calls: Tensor) -> Iterator[int]:
+    return itertools.takewhile(lambda _: bool(run.masked.any()), range(int(calls.max()) + 1))
+
+
 def extrapolate(run: Run, calls: Tensor, times: Tensor) -> None:
     """Each call also fetches the rows that the next will reveal, which then has two points of their line."""
     earlier = None
-    for call in range(int(calls.max()) + 1):
+    for call in _calls_until_all_stop(run, calls):
         chosen = calls == call
         coming = (calls == call + 1) & run.window()
         t = (times * chosen).amax(1)
@@ -53,7 +59,7 @@ def predict_and_correct(run: Run, calls: Tensor, times: Tensor) -> None:
     stays, and the others are masked again.
     """
     predicted = torch.zeros_like(run.masked)
-    for call in range(int(calls.max()) + 1):
+    for call in _calls_until_all_stop(run, calls):
         planned = calls == call
         window = run.window()
         predicted &= run.blocks.index == in_window(run.blocks.index, window)[:, None]

@@ -50,7 +50,7 @@ def test_blocks_describe_the_slots():
         assert (blocks.length, blocks.exists.sum(1).tolist()) == (4, [6, 1, 0])
         assert (blocks.index[0].tolist(), blocks.sizes[0].tolist()) == ([0, 0, 0, 0, 1, 1], [4, 4, 4, 4, 2, 2])
         assert blocks.share(7)[0].tolist() == [4, 4, 4, 4, 3, 3]
-        assert blocks.share(7, one_token_or_more=True)[0].tolist() == [5, 5, 5, 5, 2, 2]
+        assert blocks.share(7, one_token_or_more=True)[0].tolist() == [4, 4, 4, 4, 2, 2]
         calls = blocks.calls(blocks.spread(blocks.share(3)))
         assert calls[:2].tolist() == [[0, 0, 1, 1, 2, 2], [0, -1, -1, -1, -1, -1]]
         run.follow(calls, torch.ones_like(calls))
