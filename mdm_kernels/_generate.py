@@ -19,6 +19,7 @@ from mdm_kernels._decode.caller import Denoiser as Denoiser
 from mdm_kernels._decode.caller import Model, ModelCaller
 from mdm_kernels._decode.decoder import Decoder, RunOptions
 from mdm_kernels._decode.keys import SlotKeys
+from mdm_kernels._decode.lookahead.pace import check_lookahead
 from mdm_kernels._decode.processing import Process
 from mdm_kernels._decode.state import State
 from mdm_kernels._decode.stopping import Stopper
@@ -34,7 +35,10 @@ class Generation(NamedTuple):
     tokens: Tensor
     """int64 [B, L], with no mask left."""
     order: Tensor
-    """int64 [B, L]: the model call, from 0, that revealed each position. -1 where it was given."""
+    """int64 [B, L]: the step, from 0, that revealed each position. -1 where it was given.
+
+    Without lookahead, a step is a model call.
+    """
     logprobs: Tensor
     """float64 [B, L]: each token's log-probability at that call. 0 where it was given."""
     nfe: int
@@ -98,6 +102,7 @@ def generate(
     stop: Iterable[int] | Tensor = (),
     process: Process | None = None,
     cache: bool | str | None = None,
+    lookahead: int | Literal["auto"] = 1,
     guidance: float = 0.0,
     shift_logits: bool = False,
     pad_id: int = -1,
@@ -125,6 +130,9 @@ def generate(
             `At` and `Penalty`. It may get a step's rows in parts and more than once, so it should keep no state.
         cache: None uses the denoiser's exact cache if it has one, True insists, and False never does. A name asks for
             an approximate one.
+        lookahead: run up to this many states of each sequence in a model call: the true one, and drafts of the next.
+            The result is the same in fewer calls, each with that many times the arithmetic. At most 64. "auto" times
+            the denoiser and picks the number. Drafts are right far more often with method="gumbel".
         guidance: classifier-free guidance: logits = cond + guidance * (cond - uncond), where the unconditional pass, in
             the same call, has the given tokens masked.
         shift_logits: position i takes the logits of position i - 1, as in Dream. Position 0 keeps its own.
@@ -160,6 +168,9 @@ def generate(
     stop = checks.token_ids("stop", stop)
     if mask_id in stop:
         raise ValueError(f"stop holds the mask, {mask_id}, which is never generated")
+    lookahead = check_lookahead(lookahead)
+    if isinstance(cache, str) and lookahead not in (1, "auto"):
+        raise ValueError(f"lookahead gives exact tokens, so it contradicts the approximate cache={cache!r}")
     guidance = checks.number("guidance", guidance, -1)
     x = as_batch(x, pad_id)
     schedule = step_inputs.schedule(schedule)
@@ -173,7 +184,15 @@ def generate(
     keys = SlotKeys(settings, state)
     stopper = Stopper(state, stop, pad_id) if stop else None
     with _reporting(state.total, callback, progress) as after_call:
-        options = RunOptions(recorded, process, temperature_schedule(draw), stopper, sampler.remasks, after_call)
+        options = RunOptions(
+            scores=recorded,
+            process=process,
+            temperature=temperature_schedule(draw),
+            stopper=stopper,
+            remasks=sampler.remasks,
+            after_call=after_call,
+            lookahead=1 if isinstance(cache, str) else lookahead,
+        )
         decoder = Decoder(state, ModelCaller(model, state.tokens, x.device), backend, settings, keys, options)
         if state.total:
             sampler.decode(Run(decoder, keys, blocks, schedule))

@@ -1,7 +1,7 @@
 """The three things that every loop does in a call: ask the model, write tokens, and count the call."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class RunOptions(NamedTuple):
     stopper: Stopper | None = None
     remasks: bool = False  # Then a stop id counts only once the sampler has left its block.
     after_call: Callable[[State], None] | None = None
+    lookahead: int | Literal["auto"] = 1
     any_mask_id: bool = False  # Even one above V.
 
 

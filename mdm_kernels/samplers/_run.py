@@ -15,6 +15,7 @@ from mdm_kernels._decode import loops
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.decoder import Decoder
 from mdm_kernels._decode.keys import SlotKeys
+from mdm_kernels._decode.lookahead import loop as ahead
 from mdm_kernels._decode.state import Array
 from mdm_kernels.samplers._prediction import Prediction
 from mdm_kernels.schedules import Schedule
@@ -90,7 +91,8 @@ class Run:
         steps = np.full_like(planned, -1)
         steps[is_planned] = self._state.calls + _ranks(planned[is_planned])
         end = max(self._state.calls, int(steps.max()) + 1)
-        loops.follow(self._decoder, steps, self._times(times))
+        follow = loops.follow if self._decoder.options.lookahead == 1 else ahead.follow
+        follow(self._decoder, steps, self._times(times))
         self._state.calls = end
 
     def reveal_best(self, steps: Tensor | None, times: Tensor, **rule: Any) -> None:
@@ -104,7 +106,8 @@ class Run:
         steps = self.blocks.sizes if steps is None else checks.integers("steps", steps, CPU)
         if self._by_slot("steps", steps).min() < 1:
             raise ValueError("steps must be at least 1 for every block")
-        loops.reveal_best(self._decoder, self.blocks, rules.check_rule(**rule), steps, self._times(times))
+        reveal_best = loops.reveal_best if self._decoder.options.lookahead == 1 else ahead.reveal_best
+        reveal_best(self._decoder, self.blocks, rules.check_rule(**rule), steps, self._times(times))
 
     @contextlib.contextmanager
     def predict(self, wanted: Tensor, t: float | Tensor) -> Iterator[Prediction]:
@@ -113,6 +116,11 @@ class Run:
         if (slots & ~self._state.masked & ~self._state.stopped[:, None]).any() or not slots.any():
             raise ValueError("a sampler must ask for at least one slot, and only for masked ones")
         options = self._decoder.options
+        if options.lookahead not in (1, "auto"):
+            raise ValueError(
+                "lookahead needs a sampler that plans its steps or decodes by confidence, so it contradicts a "
+                "second-order solver, remask, Ancestral with gumbel_cap, and any sampler that calls run.predict"
+            )
         if options.stopper is not None and options.remasks:
             first = slots.argmax(1)
             options.stopper.end_sequences(before=first - self.blocks.rank.numpy()[np.arange(len(first)), first])
