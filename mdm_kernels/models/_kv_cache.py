@@ -1,0 +1,199 @@
+"""The bookkeeping of a key-value cache over ragged rows, for any transformer.
+
+A column is an index into x. A place counts only the tokens that are not padding, which is any negative id. Keys and
+values are stored by place, so a network never sees padding. The counts are on the host, and a device is waited for
+only when a row's start changes.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+APPROXIMATE_KINDS = ("prefix", "dual")
+_NARROW = 4  # Rows with this many times less to compute than the widest get a pass of their own.
+
+Counts = NDArray[np.int64]
+Span = tuple[Tensor, Tensor, Tensor]  # Row, start and end, as `generate` gives them.
+
+
+class Stretch(NamedTuple):
+    """The W tokens of each row that one pass computes. A row with fewer repeats its last."""
+
+    tokens: Tensor  # [b, W]
+    t: Tensor  # [b]
+    places: Tensor  # [b, W]: the position ids.
+    asked: Tensor  # [b, count]: indices into W, where logits are wanted.
+    key_count: int  # K. Key k is that of place k.
+    visible: Tensor | None  # bool [b, 1, W, K]. None if every query sees every key.
+    #: `(layer, key, value)`, each [b, heads, W, width] and after any rotation, to the two of [b, heads, K, width].
+    with_stored: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+#: Gives logits [b, count, V] at `asked`. Each of its layers calls `with_stored` once.
+Network = Callable[[Stretch], Tensor]
+
+
+class _Plan(NamedTuple):
+    """For each row of a call, in places."""
+
+    first: Counts  # It computes [first, last),
+    last: Counts
+    seen: Counts  # and attends to [0, seen).
+
+
+class KeyValueCache(abc.ABC):
+    """What `new_cache` returns: `cache(x, t, positions, span) -> logits`, in place of `logits_at`."""
+
+    def __init__(self, network: Network, rows: int, length: int, block_size: int | None) -> None:
+        self._network = network
+        self._block_size = block_size
+        self._starts = np.full(rows, -1)  # The column that each row was last given.
+        self._places = np.zeros((rows, length + 1), np.int64)  # By column: the tokens before it.
+        self._columns = np.zeros((rows, length), np.int64)  # By place.
+        self._buffers: dict[tuple[int, str], Tensor] = {}  # Each is [rows, heads, length, width].
+
+    @abc.abstractmethod
+    def _plan(self, row: Counts, start: Counts, end: Counts, moved: NDArray[np.bool_]) -> _Plan:
+        """`start` and `end` are places. `moved` marks the rows that are new, or whose start has changed."""
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor, t: Tensor, positions: Tensor, span: Span) -> Tensor:
+        row, start, end = (part.numpy() for part in span)
+        self._check(x, row, start, end)
+        moved = self._starts[row] != start
+        if moved.any():
+            self._read_padding(row[moved], (x >= 0).cpu().numpy()[moved])
+        plan = self._plan(row, self._places[row, start], self._places[row, end], moved)
+        writes = np.zeros(len(row), bool)  # Of several states of one sequence, the first is stored.
+        writes[np.unique(row, return_index=True)[1]] = True
+        self._starts[row[writes]] = start[writes]
+
+        widths = plan.last - plan.first
+        narrow = _NARROW * widths <= widths.max()
+        if not narrow.any():
+            return self._network(self._stretch(x, t, positions, row, plan, writes))
+        groups = [np.flatnonzero(narrow), np.flatnonzero(~narrow)]
+        logits = []
+        for group in groups:
+            index = _sent(group, x)
+            part = _Plan(*(counts[group] for counts in plan))
+            stretch = self._stretch(x[index], t[index], positions[index], row[group], part, writes[group])
+            logits.append(self._network(stretch))
+        return torch.cat(logits)[_sent(np.concatenate(groups).argsort(), x)]
+
+    def _check(self, x: Tensor, row: Counts, start: Counts, end: Counts) -> None:
+        rows, length = self._columns.shape
+        if x.shape != (len(row), length) or not len(row):
+            raise ValueError(f"x must have shape [{len(row)}, {length}] and a row or more, got {list(x.shape)}")
+        if row.min() < 0 or row.max() >= rows:
+            raise ValueError(f"span.row must be in [0, {rows}), got {row.tolist()}")
+        if not ((start >= 0) & (start < end) & (end <= length)).all():
+            raise ValueError(f"a span needs 0 <= start < end <= {length}, got {start.tolist()} and {end.tolist()}")
+
+    def _read_padding(self, row: Counts, real: NDArray[np.bool_]) -> None:
+        self._places[row, 1:] = real.cumsum(1)
+        self._columns[row] = np.argsort(~real, axis=1, kind="stable")
+
+    def _stretch(
+        self, x: Tensor, t: Tensor, positions: Tensor, row: Counts, plan: _Plan, writes: NDArray[np.bool_]
+    ) -> Stretch:
+        first, last, seen = (counts[:, None] for counts in plan)
+        unclipped = first + np.arange((last - first).max())
+        computed = unclipped < last
+        places = np.minimum(unclipped, last - 1)
+        if self._block_size is not None:
+            seen = np.minimum(seen, (places // self._block_size + 1) * self._block_size)
+        key_count = int(seen.max())
+        visible = None
+        if seen.min() < key_count:
+            limits = _sent(seen, x).expand(places.shape)
+            visible = torch.arange(key_count, device=x.device) < limits[:, None, :, None]
+        index_by_column = np.clip(self._places[row, :-1], first, last - 1) - first
+        return Stretch(
+            tokens=x.gather(1, _sent(self._columns[row[:, None], places], x)),
+            t=t,
+            places=_sent(places, x),
+            asked=_sent(index_by_column, x).gather(1, positions.long()),
+            key_count=key_count,
+            visible=visible,
+            with_stored=self._merger(x, row, places, computed, writes, key_count),
+        )
+
+    def _merger(
+        self,
+        x: Tensor,
+        row: Counts,
+        places: Counts,
+        computed: NDArray[np.bool_],
+        writes: NDArray[np.bool_],
+        key_count: int,
+    ) -> Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """A whole stretch goes into the buffers, which saves a copy. What is not final is written over later."""
+
+        def entries(chosen: NDArray[np.bool_]) -> Tensor:
+            line, index = np.nonzero(computed & chosen[:, None])
+            return _sent(np.stack([line, index, row[line], places[line, index]]), x)
+
+        stored = entries(writes).unbind()
+        drafted = None if writes.all() else entries(~writes).unbind()
+        is_slice = drafted is None and bool((np.diff(row) == 1).all())
+        rows = slice(int(row[0]), int(row[-1]) + 1) if is_slice else _sent(row, x)
+
+        def merged(name: tuple[int, str], fresh: Tensor) -> Tensor:
+            if name not in self._buffers:  # Zeros, since a hidden NaN would still spoil attention's sum.
+                size, length = self._columns.shape
+                self._buffers[name] = fresh.new_zeros(size, fresh.shape[1], length, fresh.shape[3])
+            line, index, owner, place = stored
+            self._buffers[name][owner, :, place] = fresh[line, :, index]
+            whole = self._buffers[name][rows, :, :key_count]
+            if drafted is not None:
+                line, index, _, place = drafted
+                whole[line, :, place] = fresh[line, :, index]
+            return whole
+
+        return lambda layer, key, value: (merged((layer, "key"), key), merged((layer, "value"), value))
+
+
+class BlockCausalCache(KeyValueCache):
+    """Exact, if a token sees its own block and those before it, and nothing that is stored depends on t."""
+
+    def __init__(self, network: Network, rows: int, length: int, block_size: int) -> None:
+        super().__init__(network, rows, length, block_size)
+        self._size = block_size
+        self._held = np.zeros(rows, np.int64)  # The places of each row that are stored and final.
+
+    def _plan(self, row: Counts, start: Counts, end: Counts, moved: NDArray[np.bool_]) -> _Plan:
+        final = start // self._size * self._size
+        last = np.minimum(-(-end // self._size) * self._size, self._places[row, -1])
+        held = self._held[row]
+        self._held[row] = final
+        np.minimum.at(self._held, row, final)  # Several states of one sequence agree only up to their lowest start.
+        return _Plan(first=np.minimum(held, self._held[row]), last=last, seen=last)
+
+
+class ApproximateCache(KeyValueCache):
+    """Fast-dLLM's, for a bidirectional network: one full pass whenever a row's start changes, and stale keys between.
+
+    Between full passes, "prefix" computes the block and all that follows it, and "dual" the block alone.
+    """
+
+    def __init__(self, network: Network, rows: int, length: int, kind: str) -> None:
+        if kind not in APPROXIMATE_KINDS:
+            raise ValueError(f"this model's approximate caches are 'prefix' and 'dual', got {kind!r}")
+        super().__init__(network, rows, length, None)
+        self._keeps_suffix = kind == "dual"
+
+    def _plan(self, row: Counts, start: Counts, end: Counts, moved: NDArray[np.bool_]) -> _Plan:
+        total = self._places[row, -1]
+        last = np.where(moved, total, end) if self._keeps_suffix else total
+        return _Plan(first=np.where(moved, 0, start), last=last, seen=total)
+
+
+def _sent(counts: Counts, beside: Tensor) -> Tensor:
+    # Only a copy to CUDA is sure to have read the host's memory by the time that it returns without blocking.
+    return torch.from_numpy(counts).to(beside.device, non_blocking=beside.is_cuda)
