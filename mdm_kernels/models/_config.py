@@ -1,15 +1,24 @@
-"""The shape of an MDM, under the names of MDLM's config.json."""
+"""The shape of an MDM, under the names of MDLM's and BD3-LM's config.json."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 MODEL_TYPE = "mdlm"
+BLOCK_MODEL_TYPE = "bd3lm"
+MODEL_TYPES = (MODEL_TYPE, BLOCK_MODEL_TYPE)
+_BLOCK_DEFAULTS = {"block_size": 1, "cond_dim": 129}  # Where BD3-LM's differ from MDLM's.
+#: The one value of each of BD3-LM's switches that an MDM can run.
+_BLOCK_SWITCHES = {"adaln": True, "causal": False}
 
 
 @dataclasses.dataclass(frozen=True)
 class MDMConfig:
-    """The defaults are those of the published MDLM. The mask is the last of the `vocab_size` ids."""
+    """The defaults are those of the published MDLM. The mask is the last of the `vocab_size` ids.
+
+    `n_blocks` counts transformer layers. With `block_size`, the model is block-causal, as BD3-LM is: the sequence is
+    cut into blocks of that many tokens, and a token sees its own block and those before it.
+    """
 
     vocab_size: int = 50258
     model_length: int = 1024
@@ -19,6 +28,7 @@ class MDMConfig:
     n_heads: int = 12
     dropout: float = 0.1
     time_conditioning: bool = False
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "model_length", "hidden_dim", "cond_dim", "n_blocks", "n_heads"):
@@ -34,13 +44,49 @@ class MDMConfig:
             raise ValueError(f"dropout must be in [0, 1), got {self.dropout!r}")
         if not isinstance(self.time_conditioning, bool):
             raise ValueError(f"time_conditioning must be true or false, got {self.time_conditioning!r}")
+        if self.block_size is not None and (type(self.block_size) is not int or not 1 <= self.block_size < 2**31):
+            raise ValueError(f"block_size must be None or an integer from 1 to 2^31 - 1, got {self.block_size!r}")
+
+
+def generation_defaults(config: MDMConfig) -> dict[str, Any]:
+    """The keywords of `mk.generate` that decode in the blocks that the model attends in."""
+    return {} if config.block_size is None else {"block_length": config.block_size, "block_align": "absolute"}
 
 
 def config_to_json(config: MDMConfig) -> dict[str, Any]:
-    return {"model_type": MODEL_TYPE, **dataclasses.asdict(config)}
+    fields = dataclasses.asdict(config)
+    if config.block_size is None:
+        del fields["block_size"]
+        return {"model_type": MODEL_TYPE, **fields}
+    # BD3-LM's code samples only with "sdpa", and with var_min it expects the state of its search for a noise schedule.
+    theirs = {"cross_attn": True, **_BLOCK_SWITCHES, "attn_backend": "sdpa", "var_min": False}
+    return {"model_type": BLOCK_MODEL_TYPE, **fields, **theirs}
+
+
+def check_supported(name: object, stored: Mapping[str, Any]) -> None:
+    """Refuse a sound config that describes some other network."""
+    if stored.get("model_type") not in MODEL_TYPES:
+        raise ValueError(
+            f"{name} has model_type {stored.get('model_type')!r}, not {MODEL_TYPE!r} or {BLOCK_MODEL_TYPE!r}: "
+            "mk.models.load also takes masked language models"
+        )
+    if stored["model_type"] == BLOCK_MODEL_TYPE:
+        for switch, needed in _BLOCK_SWITCHES.items():
+            if stored.get(switch, needed) != needed:
+                raise ValueError(f"{name} is a BD3-LM with {switch}={stored[switch]!r}, and only {needed} is supported")
 
 
 def config_from_json(stored: Mapping[str, Any]) -> MDMConfig:
-    """An absent key has its default, as in MDLM's loader. Other keys, such as pointers to code, are ignored."""
-    names = [field.name for field in dataclasses.fields(MDMConfig)]
-    return MDMConfig(**{name: stored[name] for name in names if name in stored})
+    """An absent key has its default, as in its format's loader. Other keys, such as pointers to code, are ignored."""
+    fields = {field.name: stored[field.name] for field in dataclasses.fields(MDMConfig) if field.name in stored}
+    in_blocks = False
+    if stored.get("model_type") == BLOCK_MODEL_TYPE:
+        fields = _BLOCK_DEFAULTS | fields
+        in_blocks = stored.get("cross_attn", True)  # Without it, BD3-LM applies no attention mask.
+        if not isinstance(in_blocks, bool):
+            raise ValueError(f"cross_attn must be true or false, got {in_blocks!r}")
+        if in_blocks and fields["block_size"] is None:
+            raise ValueError("block_size must be an integer, got None")
+    if not in_blocks:
+        fields["block_size"] = None
+    return MDMConfig(**fields)

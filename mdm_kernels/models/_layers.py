@@ -1,6 +1,7 @@
 """MDLM's diffusion transformer. Attribute names are the keys of its checkpoints."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,8 @@ class Context(NamedTuple):
 
     cos: Tensor  # [B or 1, L, head_dim]
     sin: Tensor  # The same, with its first half negated.
-    visible: Tensor | None  # [B, 1, 1, L]: the keys that are not padding.
+    visible: Tensor | None  # [B or 1, 1, L or 1, keys]: the keys that each query sees. None is all.
+    with_stored: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # A cache's `Stretch` has it.
 
 
 def check_ids(x: Tensor) -> None:
@@ -42,15 +44,48 @@ def _frequencies(count: int, device: torch.device | None = None) -> Tensor:
     return torch.exp(-math.log(_LONGEST_PERIOD) / count * torch.arange(count, dtype=torch.float32, device=device))
 
 
-def attention_context(x: Tensor, head_dim: int) -> Context:
+def rotations(places: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    """A context's `cos` and `sin`."""
+    # Computed afresh in float32: a buffer would be rounded by model.half(), and the angles with it.
+    angles = places[..., None] * _frequencies(head_dim // 2, places.device)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _layout(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Each token's place [B or 1, L], not counting padding; and the real keys [B, 1, 1, L], if there is padding."""
     real = x >= 0
     # An attention mask rules out the fastest kernels, so it is worth a look at the ids. A compiler cannot branch on it.
-    padded = torch.compiler.is_compiling() or not bool(real.all())
-    places = real.cumsum(1) - 1 if padded else torch.arange(x.shape[1], device=x.device)[None]
-    # Computed afresh in float32: a buffer would be rounded by model.half(), and the angles with it.
-    angles = places[..., None] * _frequencies(head_dim // 2, x.device)
-    cos, sin = angles.cos(), angles.sin()
-    return Context(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), real[:, None, None] if padded else None)
+    if torch.compiler.is_compiling() or not bool(real.all()):
+        return real.cumsum(1) - 1, real[:, None, None]
+    return torch.arange(x.shape[1], device=x.device)[None], None
+
+
+def _compare_blocks(places: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    """Whether a key is in its query's block, and whether it is in an earlier one. Each is [B or 1, 1, L, L]."""
+    block = places.clamp(min=0)[:, None] // block_size  # Padding on the left sees the first block, and so stays finite.
+    query, key = block[..., :, None], block[..., None, :]
+    return key == query, key < query
+
+
+def attention_context(x: Tensor, head_dim: int, block_size: int | None) -> Context:
+    places, visible = _layout(x)
+    if block_size is not None:
+        same, earlier = _compare_blocks(places, block_size)
+        visible = same | earlier if visible is None else (same | earlier) & visible
+    return Context(*rotations(places, head_dim), visible)
+
+
+def two_copy_context(x: Tensor, head_dim: int, block_size: int) -> Context:
+    """For a noisy copy of x [B, L] and then a clean one. A block sees itself, and the clean blocks before it."""
+    places, real = _layout(x)
+    same, earlier = _compare_blocks(places, block_size)
+    from_noisy = torch.cat([same, earlier], -1)
+    from_clean = torch.cat([torch.zeros_like(same), same | earlier], -1)
+    visible = torch.cat([from_noisy, from_clean], -2)
+    if real is not None:
+        visible = visible & real.repeat(1, 1, 1, 2)
+    return Context(*rotations(places.repeat(1, 2), head_dim), visible)
 
 
 def stored_rotary_frequencies(config: MDMConfig) -> Tensor:
@@ -113,9 +148,10 @@ class _SigmaMap(nn.Module):
 class Block(nn.Module):
     """Its halves are separate, so that the last block can drop unwanted rows between them."""
 
-    def __init__(self, config: MDMConfig) -> None:
+    def __init__(self, config: MDMConfig, layer: int) -> None:
         super().__init__()
         width = config.hidden_dim
+        self.layer = layer
         self.n_heads = config.n_heads
         self.norm1, self.norm2 = _ModulatedNorm(width), _ModulatedNorm(width)
         self.attn_qkv = nn.Linear(width, 3 * width, bias=False)
@@ -153,7 +189,7 @@ class Block(nn.Module):
         """The attention half. With `positions`, only those rows ask queries and only they are returned."""
         shift, scale, gate = modulation.chunk(6, -1)[:3]
         normed = self.norm1(hidden, shift, scale)
-        cos, sin = context.cos, context.sin
+        cos, sin, visible = context.cos, context.sin, context.visible
         if positions is None:
             query, key, value = self.attn_qkv(normed).chunk(3, -1)
         else:
@@ -161,9 +197,14 @@ class Block(nn.Module):
             query = F.linear(take_rows(normed, positions), self.attn_qkv.weight[:width])
             key, value = F.linear(normed, self.attn_qkv.weight[width:]).chunk(2, -1)
             hidden, cos, sin = (take_rows(rows, positions) for rows in (hidden, cos, sin))
+            if visible is not None and visible.shape[2] > 1:
+                visible = take_rows(visible[:, 0], positions)[:, None]
         query, key, value = (part.unflatten(-1, (self.n_heads, -1)) for part in (query, key, value))
         query, key = _rotate(query, cos, sin), _rotate(key, context.cos, context.sin)
-        mixed = _attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), context.visible)
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        if context.with_stored is not None:
+            key, value = context.with_stored(self.layer, key, value)
+        mixed = _attention(query, key, value, visible)
         return hidden + gate * self.dropout(self.attn_out(mixed.transpose(1, 2).flatten(2)))
 
     def feed_forward(self, hidden: Tensor, modulation: Tensor) -> Tensor:
@@ -188,19 +229,28 @@ class Backbone(nn.Module):
     def __init__(self, config: MDMConfig) -> None:
         super().__init__()
         self.head_dim = config.hidden_dim // config.n_heads
+        self.block_size = config.block_size
         self.vocab_embed = _Embedding(config)
         self.sigma_map = _SigmaMap(config.cond_dim)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_blocks))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_blocks))
         self.output_layer = _OutputLayer(config)
 
-    def forward(self, x: Tensor, sigma: Tensor, positions: Tensor | None = None, where: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        sigma: Tensor,
+        positions: Tensor | None = None,
+        where: Tensor | None = None,
+        context: Context | None = None,
+    ) -> Tensor:
         """Logits [B, L, V]; or [B, count, V] at `positions`; or [N, 1, V] at the N true places of `where` [B, L].
 
-        `sigma` is [B], or [1] for the whole batch.
+        `sigma` is [B], or [1] for the whole batch. With `positions`, `where` is [B, count] and chooses among them.
         """
         hidden = self.vocab_embed(x)
         condition = self.sigma_map(sigma, hidden.dtype)
-        context = attention_context(x, self.head_dim)
+        if context is None:
+            context = attention_context(x, self.head_dim, self.block_size)
         blocks: list[Block] = list(self.blocks)  # type: ignore[arg-type]
         for block in blocks[:-1]:
             modulation = block.adaLN_modulation(condition)
@@ -209,7 +259,7 @@ class Backbone(nn.Module):
         hidden = blocks[-1].attend(hidden, modulation, context, positions)
         if where is not None:
             sequence, place = where.nonzero(as_tuple=True)
-            hidden = hidden.flatten(0, 1).index_select(0, sequence * x.shape[1] + place)[:, None]
+            hidden = hidden.flatten(0, 1).index_select(0, sequence * where.shape[1] + place)[:, None]
             if len(sigma) > 1:
                 modulation, final = modulation.index_select(0, sequence), final.index_select(0, sequence)
         return self.output_layer(blocks[-1].feed_forward(hidden, modulation), final)

@@ -1,5 +1,6 @@
 """The two ways to mask a batch whose weighted cross-entropy bounds the negative log-likelihood."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from mdm_kernels.schedules import Schedule
 class Corruption(NamedTuple):
     masked: Tensor  # bool [B, L]
     t: Tensor  # [B]
-    weight: Tensor  # [B], on each masked position's cross-entropy
+    weight: Tensor  # [B], on each masked position's cross-entropy; [B, L] from `in_blocks`
 
 
 def _uniform(shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
@@ -23,20 +24,42 @@ def _stratified(count: int, generator: torch.Generator | None) -> Tensor:
     return 1 - (torch.arange(count, dtype=torch.float64) / count + _uniform((), generator)) % 1
 
 
-def continuous(real: Tensor, schedule: Schedule, generator: torch.Generator | None) -> Corruption:
+def continuous(real: Tensor, schedule: Schedule, generator: torch.Generator | None, repeats: int = 1) -> Corruption:
     """Mask each real position with chance m(t), and weight by m'(t) / m(t)."""
-    t = _stratified(len(real), generator)
+    t = _stratified(len(real) // repeats, generator).repeat(repeats)
     rate = schedule.mask_rate(t)
     masked = real & (_uniform(real.shape, generator) < rate[:, None])
     return Corruption(masked, t, schedule.derivative(t) / rate)
 
 
-def time_free(real: Tensor, schedule: Schedule, generator: torch.Generator | None) -> Corruption:
+def time_free(real: Tensor, schedule: Schedule, generator: torch.Generator | None, repeats: int = 1) -> Corruption:
     """Mask n of a sequence's L real positions, with n uniform on 1..L, and weight by L / n."""
     length = real.sum(1).clamp(min=1).double()
-    count = (_stratified(len(real), generator) * length).ceil()
+    count = (_stratified(len(real) // repeats, generator).repeat(repeats) * length).ceil()
     rank = _uniform(real.shape, generator).masked_fill(~real, 2).argsort(1).argsort(1)
     return Corruption(real & (rank < count[:, None]), schedule.time_at(count / length), length / count)
 
 
-LOSSES = {"time_free": time_free, "continuous": continuous}
+#: With `repeats`, the batch is that many equal parts, which all get the same noise levels.
+Loss = Callable[[Tensor, Schedule, torch.Generator | None, int], Corruption]
+LOSSES: dict[str, Loss] = {"time_free": time_free, "continuous": continuous}
+
+
+def in_blocks(
+    loss: Loss, real: Tensor, schedule: Schedule, generator: torch.Generator | None, *, size: int, one_time: bool
+) -> Corruption:
+    """BD3-LM's objective: each block is masked and weighted as a sequence of its own. `t` is the first block's.
+
+    With `one_time`, a sequence's blocks share their noise level, as they must if the network is told it. Each block's
+    term keeps its mean.
+    """
+    batch, length = real.shape
+    if not real.numel():
+        return Corruption(real, torch.ones(batch, dtype=torch.float64), real.double())
+    size = min(size, length)
+    count = -(-length // size)
+    packed = torch.arange(count * size).view(count, 1, size) < real.sum(1)[:, None]  # [count, B, size]: no padding.
+    masked, t, weight = loss(packed.flatten(0, 1), schedule, generator, count if one_time else 1)
+    places = (real.cumsum(1) - 1).clamp(min=0)
+    line = places // size * batch + torch.arange(batch)[:, None]
+    return Corruption(masked[line, places % size] & real, t[:batch], weight[line])

@@ -13,13 +13,15 @@ from torch.nn import functional as F
 from mdm_kernels import _files
 from mdm_kernels._core import checks
 from mdm_kernels._generate import Generation, generate
-from mdm_kernels.models import _checkpoint, _memory
-from mdm_kernels.models._config import MODEL_TYPE, MDMConfig, config_from_json, config_to_json
+from mdm_kernels.models import _checkpoint, _config, _layers, _losses, _memory
+from mdm_kernels.models._config import MDMConfig, config_from_json, config_to_json
+from mdm_kernels.models._kv_cache import ApproximateCache, BlockCausalCache, KeyValueCache, Stretch
 from mdm_kernels.models._layers import Backbone, check_ids, check_positions, parameter_count, stored_rotary_frequencies
 from mdm_kernels.models._losses import LOSSES
 from mdm_kernels.schedules import Linear, Schedule
 
 _ROTARY_KEY = "backbone.rotary_emb.inv_freq"
+_SCHEDULE_SEARCH_KEYS = ("sampling_eps_min", "sampling_eps_max")  # BD3-LM stores them, and only its training uses them.
 #: No weight depends on model_length, so a config can claim any. Past this, a user must ask for the length.
 _LONGEST_DEFAULT = 2**17
 
@@ -34,10 +36,19 @@ def default_length(room: int) -> int:
     return room
 
 
+def _warn_of_length(limit: int) -> None:
+    warnings.warn(
+        f"x has a sequence longer than the model's length of {limit:,} tokens. "
+        "It runs, but a model is not trained for such lengths and its results may be poor",
+        stacklevel=4,
+    )
+
+
 class MDM(nn.Module):
     """MDLM's architecture on PyTorch's own attention: a denoiser, `model(x, t) -> logits`.
 
-    Negative ids are padding: the other positions get the logits that they would get without it.
+    Negative ids are padding: the other positions get the logits that they would get without it. With the
+    config's `block_size` it is BD3-LM: a position sees its own block and those before it, padding not counted.
     """
 
     schedule: Schedule = Linear(1e-3)
@@ -67,6 +78,30 @@ class MDM(nn.Module):
         self._warn_if_long(x)
         return self.backbone(x, self._sigma(x, t), positions.long())
 
+    def new_cache(self, kind: str | None, rows: int, length: int) -> KeyValueCache | None:
+        """What `mk.generate` calls in place of `logits_at`, for one run on `rows` sequences of `length` positions.
+
+        With no `kind` it is exact, or None: a stored block must see no later token, no time and no dropout.
+        A bidirectional model has Fast-dLLM's "prefix" and "dual", which are approximate.
+        """
+        rows = checks.integer("rows", rows, 0)
+        length = checks.integer("length", length, 0)
+        size = self.config.block_size
+        cache: KeyValueCache
+        if kind is None:
+            if size is None or self.time_conditioning or (self.training and self.config.dropout):
+                return None
+            cache = BlockCausalCache(self._logits_of_stretch, rows, length, size)
+        elif size is None:
+            cache = ApproximateCache(self._logits_of_stretch, rows, length, kind)
+        else:
+            raise ValueError(
+                f"a block-causal model has no approximate cache such as {kind!r}: "
+                "leave cache out, and its exact one is used unless it is time-conditioned"
+            )
+        _memory.check_cache(self.config, self.backbone.vocab_embed.embedding, rows, length)
+        return cache
+
     def loss(
         self,
         x: Tensor,
@@ -79,6 +114,7 @@ class MDM(nn.Module):
 
         A finite `max_weight` limits the weight of sequences with few masks. That steadies the gradient and keeps the
         same ideal denoiser, but the result is then no bound. `generator` is a CPU generator on every device.
+        For a block-causal model it is the sum of each block's bound, given the clean blocks before it.
         """
         if kind not in LOSSES:
             raise ValueError(f"kind must be one of {', '.join(LOSSES)}, got {kind!r}")
@@ -89,19 +125,30 @@ class MDM(nn.Module):
             raise ValueError(f"x must be clean text, with ids below the mask's ({self.mask_id}), got {int(x.max())}")
         self._warn_if_long(x)
         real = x >= 0
-        masked, t, weight = LOSSES[kind](real.cpu(), self.schedule, generator)
-        masked, weight = masked.to(x.device), weight.clamp(max=max_weight).float().to(x.device)
-        noisy = x.masked_fill(masked, self.mask_id)
-        logits = self.backbone(noisy, self._sigma(x, t), where=masked)[:, 0]
+        size = self.config.block_size
+        if size is None:
+            masked, t, weight = LOSSES[kind](real.cpu(), self.schedule, generator, 1)
+        else:
+            masked, t, weight = _losses.in_blocks(
+                LOSSES[kind], real.cpu(), self.schedule, generator, size=size, one_time=self.time_conditioning
+            )
+        masked = masked.to(x.device)
+        weight = weight.clamp(max=max_weight).float().to(x.device)
+        logits = self._logits_of_masked(x, masked, self._sigma(x, t))
         never_mask = logits.new_zeros(self.config.vocab_size, dtype=torch.promote_types(logits.dtype, torch.float32))
         never_mask[self.mask_id] = -math.inf
         nats = F.cross_entropy(logits + never_mask, x[masked].long(), reduction="none")
-        return nats.new_zeros(x.shape).masked_scatter(masked, nats).sum(1) * weight / real.sum(1).clamp(min=1)
+        nats = nats.new_zeros(x.shape).masked_scatter(masked, nats)
+        total = nats.sum(1) * weight if size is None else (nats * weight).sum(1)
+        return total / real.sum(1).clamp(min=1)
 
     def generate(
         self, x: Tensor | list[Tensor] | None = None, *, samples: int = 1, length: int | None = None, **options: Any
     ) -> Generation:
-        """Fill the masks in `x`, or write `samples` sequences of `length` tokens. `options` go to `mk.generate`."""
+        """Fill the masks in `x`, or write `samples` sequences of `length` tokens. `options` go to `mk.generate`.
+
+        A block-causal model decodes in its own blocks, unless `options` say otherwise.
+        """
         if x is None:
             length = default_length(self.config.model_length) if length is None else length
             if samples < 0 or length < 0:
@@ -112,31 +159,30 @@ class MDM(nn.Module):
             x = torch.full((samples, length), self.mask_id, device=self.backbone.vocab_embed.embedding.device)
         elif samples != 1 or length is not None:
             raise ValueError("pass either x, or samples and length")
+        defaults = {"schedule": self.schedule, **_config.generation_defaults(self.config)}
         was_training = self.training
         try:
-            return generate(self.eval(), x, mask_id=self.mask_id, **{"schedule": self.schedule, **options})
+            return generate(self.eval(), x, mask_id=self.mask_id, **(defaults | options))
         finally:
             self.train(was_training)
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *, revision: str | None = None) -> "MDM":
-        """Load a folder or a hub name in MDLM's format, as float32 and in eval mode. No code in it is run.
+        """Load a folder or a hub name in MDLM's or BD3-LM's format, as float32 and in eval mode. No code is run.
 
         `revision` is a branch, a tag or a commit on the hub.
         """
         folder = _checkpoint.locate(name, revision)
         stored = _checkpoint.read_config(folder)
-        if stored.get("model_type") != MODEL_TYPE:
-            raise ValueError(
-                f"{name} has model_type {stored.get('model_type')!r}, not {MODEL_TYPE!r}: "
-                "mk.models.load also takes masked language models"
-            )
+        _config.check_supported(name, stored)
         try:
             config = config_from_json(stored)
         except ValueError as error:
             raise _checkpoint.damaged(folder / _checkpoint.CONFIG, error) from None
         path, weights = _checkpoint.read_weights(name, revision)
         rotary = weights.pop(_ROTARY_KEY, None)
+        if stored["model_type"] == _config.BLOCK_MODEL_TYPE:
+            weights = {key: value for key, value in weights.items() if key not in _SCHEDULE_SEARCH_KEYS}
         if config.n_blocks > len(weights):
             raise _checkpoint.damaged(path, f"it has too few tensors for {config.n_blocks} blocks")
         if parameter_count(config) >= 2**60:  # Too large for torch even to describe.
@@ -150,7 +196,10 @@ class MDM(nn.Module):
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
-        """Write config.json and model.safetensors, each atomically. `dtype` is that of the stored weights."""
+        """Write config.json and model.safetensors, each atomically. `dtype` is that of the stored weights.
+
+        The format is BD3-LM's for a block-causal model, and otherwise MDLM's.
+        """
         weights = {key: value.to("cpu", dtype) for key, value in self.state_dict().items()}
         if overflown := [key for key, value in weights.items() if not value.isfinite().all()]:
             raise ValueError(f"{overflown[0]} is not finite in {weights[overflown[0]].dtype}; nothing was saved")
@@ -158,16 +207,28 @@ class MDM(nn.Module):
         _checkpoint.write_tensors(Path(folder, _checkpoint.WEIGHTS), weights, {"format": "pt"})
         _files.write_json(Path(folder, _checkpoint.CONFIG), config_to_json(self.config))
 
+    def _logits_of_masked(self, x: Tensor, masked: Tensor, sigma: Tensor) -> Tensor:
+        """Logits [N, V] at the N true places of `masked`, with the clean tokens of x hidden there."""
+        noisy = x.masked_fill(masked, self.mask_id)
+        if self.config.block_size is None:
+            return self.backbone(noisy, sigma, where=masked)[:, 0]
+        context = _layers.two_copy_context(x, self.backbone.head_dim, self.config.block_size)
+        in_noisy_copy = torch.arange(x.shape[1], device=x.device).expand_as(x)
+        return self.backbone(torch.cat([noisy, x], 1), sigma, in_noisy_copy, masked, context)[:, 0]
+
+    def _logits_of_stretch(self, stretch: Stretch) -> Tensor:
+        if stretch.key_count > self.config.model_length:
+            _warn_of_length(self.config.model_length)
+        cos, sin = _layers.rotations(stretch.places, self.backbone.head_dim)
+        context = _layers.Context(cos, sin, stretch.visible, stretch.with_stored)
+        return self.backbone(stretch.tokens, self._sigma(stretch.tokens, stretch.t), stretch.asked, context=context)
+
     def _warn_if_long(self, x: Tensor) -> None:
         limit = self.config.model_length
         if torch.compiler.is_compiling() or x.shape[1] <= limit:
             return
         if bool(((x >= 0).sum(1) > limit).any()):
-            warnings.warn(
-                f"x has a sequence longer than the model's length of {limit:,} tokens. "
-                "It runs, but a model is not trained for such lengths and its results may be poor",
-                stacklevel=3,
-            )
+            _warn_of_length(limit)
 
     def _sigma(self, x: Tensor, t: Tensor | None) -> Tensor:
         if not self.time_conditioning:

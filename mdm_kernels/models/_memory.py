@@ -55,12 +55,20 @@ def check_generation(denoiser: torch.nn.Module, sequences: int, length: int, adv
     config = getattr(denoiser, "model", denoiser).config  # type: ignore[union-attr]
     if isinstance(config, MDMConfig):
         activations = 10 * config.hidden_dim if config.n_blocks > 1 else 4 * config.hidden_dim
+        if config.block_size is not None:  # With its cache it may hold little more than the keys and values.
+            activations = min(activations, 2 * config.n_blocks * config.hidden_dim)
     else:
         activations = 4 * getattr(config, "hidden_size", 0)
     weights = next(denoiser.parameters())
     per_sequence = length * (_RESULT_BYTES + activations * weights.element_size())
     work = f"a batch of {sequences:,} by {length:,} tokens"
     _check_fits(sequences * per_sequence, weights.device, work, advice)
+
+
+def check_cache(config: MDMConfig, weights: torch.Tensor, rows: int, length: int) -> None:
+    needed = rows * length * 2 * config.n_blocks * config.hidden_dim * weights.element_size()
+    work = f"a cache of {rows:,} by {length:,} tokens"
+    _check_fits(needed, weights.device, work, "generate fewer sequences at a time, or pass cache=False")
 
 
 def check_training(config: MDMConfig, batch_size: int, bf16: bool, device: torch.device) -> None:
@@ -82,5 +90,10 @@ def check_training(config: MDMConfig, batch_size: int, bf16: bool, device: torch
 
 def batch_training_bytes(config: MDMConfig, batch_size: int, bf16: bool) -> int:
     """What the backward pass keeps: each block's activations, and two float32 logit rows for half of the positions."""
-    activations = (16 * config.n_blocks - 6) * config.hidden_dim * (2 if bf16 else 4)
-    return batch_size * config.model_length * (activations + 4 * config.vocab_size)
+    widths = 16 * config.n_blocks - 6
+    attention_mask = 0
+    if config.block_size is not None:  # The clean copy goes through every block but the last.
+        widths += 16 * (config.n_blocks - 1)
+        attention_mask = (2 * config.model_length) ** 2
+    activations = widths * config.hidden_dim * (2 if bf16 else 4)
+    return batch_size * config.model_length * (activations + 4 * config.vocab_size) + attention_mask
