@@ -5,6 +5,7 @@ import dataclasses
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,16 +13,26 @@ from mdm_kernels._extras import require
 from mdm_kernels.cli import _values
 from mdm_kernels.models._losses import LOSSES
 from mdm_kernels.models._pieces import BYTES
+from mdm_kernels.models._settings import Settings
 from mdm_kernels.models._text_files import read_text
-from mdm_kernels.models._training import Settings, Training
+from mdm_kernels.models._training import Training
 from mdm_kernels.models._training_state import exclusive
 
 _SAVE_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
+class _Noted(argparse.Action):
+    """Stores a value, and notes that it was typed: --init-from replaces defaults, and never a user's choice."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, True if self.nargs == 0 else values)
+        namespace.given = {*namespace.given, self.dest}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
     parser.epilog = "To resume a run that was stopped or killed, repeat its command."
+    parser.set_defaults(given=())
     count, fraction = _values.integer(1), _values.number(0, 1, exclusive=True)
     positive = _values.number(0, exclusive=True)
     add = parser.add_argument
@@ -34,19 +45,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--vocab-size",
         type=_values.integer(BYTES + 1, 2**20),
         default=4096,
+        action=_Noted,
         help="at most, with 256 bytes and the mask",
     )
-    add("--length", type=count, default=64, help="tokens per sequence")
+    add("--length", type=count, default=64, action=_Noted, help="tokens per sequence")
     add("--align-lines", action="store_true", help="start each sequence at the start of a line")
     add("--validation-fraction", type=fraction, default=0.02, help="the share of the text, at its end, to hold out")
 
     add = parser.add_argument_group("model").add_argument
-    add("--hidden-dim", type=count, default=160, help="width")
-    add("--blocks", type=count, default=4, help="transformer blocks")
-    add("--heads", type=count, default=5, help="attention heads")
-    add("--cond-dim", type=count, default=16, help="width of the time embedding")
-    add("--dropout", type=_values.number(0, 1), default=0.0, help="on each block's two outputs")
-    add("--time-conditioning", action="store_true", help="give the network the time")
+    add(
+        "--init-from",
+        metavar="MODEL",
+        help="a folder or hub name of an MDM, whose weights, shape and tokenizer to take",
+    )
+    add("--block-size", type=count, action=_Noted, metavar="TOKENS", help="be block-causal, with blocks of this size")
+    add("--hidden-dim", type=count, default=160, action=_Noted, help="width")
+    add("--blocks", type=count, default=4, action=_Noted, help="transformer blocks")
+    add("--heads", type=count, default=5, action=_Noted, help="attention heads")
+    add("--cond-dim", type=count, default=16, action=_Noted, help="width of the time embedding")
+    add("--dropout", type=_values.number(0, 1), default=0.0, action=_Noted, help="on each block's two outputs")
+    add("--time-conditioning", nargs=0, default=False, action=_Noted, help="give the network the time")
 
     add = parser.add_argument_group("optimization").add_argument
     add("--steps", type=count, default=2000, help="optimizer steps")
@@ -69,9 +87,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
+    if args.init_from == "":
+        raise ValueError("--init-from is empty: name a folder, or a model on the hub")
+    if args.init_from and args.out.exists() and Path(args.init_from).exists() and args.out.samefile(args.init_from):
+        raise ValueError(f"--init-from and --out are both {args.out}: choose another --out, so that nothing is lost")
     text = _joined_text(args.files, args.encoding)
     with exclusive(args.out):
-        _train(Training(text, args.out, settings, args.device), args)
+        _train(Training(text, args.out, settings, args.device, args.given), args)
 
 
 def _train(training: Training, args: argparse.Namespace) -> None:
@@ -89,6 +111,8 @@ def _train(training: Training, args: argparse.Namespace) -> None:
     )
     if record.step:
         tell(f"resuming from step {record.step} of {settings.steps}")
+    elif settings.init_from and not args.quiet:
+        tell(f"starting from {settings.init_from}: validation bound {training.validation_bound():.3f}")
     # With disable=None the bar shows on a terminal alone; a log gets the line at each save.
     with tqdm(total=settings.steps, initial=record.step, unit="step", disable=args.quiet or None, leave=False) as bar:
         while record.step < settings.steps:

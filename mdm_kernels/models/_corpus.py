@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mdm_kernels.models._pieces import Pieces
+from mdm_kernels.models._origin import Tokenizer
 
 
 def split_text(text: str, validation_fraction: float) -> tuple[str, str]:
@@ -14,9 +14,9 @@ def split_text(text: str, validation_fraction: float) -> tuple[str, str]:
 
 
 class Corpus:
-    def __init__(self, training: str, validation: str, pieces: Pieces, length: int, align_lines: bool) -> None:
+    def __init__(self, training: str, validation: str, tokenizer: Tokenizer, length: int, align_lines: bool) -> None:
         self._length = length
-        self.tokens = torch.tensor(pieces.encode(training), dtype=torch.int32)
+        self.tokens = _encoded(training, tokenizer)
         if len(self.tokens) < length:
             raise ValueError(
                 f"the text gives {len(self.tokens)} training tokens, fewer than --length {length}: "
@@ -24,20 +24,20 @@ class Corpus:
             )
         self._line_starts = None
         if align_lines:
-            starts = _line_starts(self.tokens, pieces)
+            starts = _line_starts(self.tokens, tokenizer)
             self._line_starts = starts[starts <= len(self.tokens) - length]
             if len(self._line_starts) < 2:
                 raise ValueError("--align-lines needs a text of many lines")
-        held_out = torch.tensor(pieces.encode(validation), dtype=torch.int32)
+        held_out = _encoded(validation, tokenizer)
         if not len(held_out):
             raise ValueError("no text is left for validation: give more text or a larger --validation-fraction")
         windows, end = [], 0
-        for start in _line_starts(held_out, pieces).tolist() if align_lines else range(0, len(held_out), length):
+        for start in _line_starts(held_out, tokenizer).tolist() if align_lines else range(0, len(held_out), length):
             if start >= end:
                 end = start + length
                 windows.append(held_out[start:end])
         self.validation = torch.nn.utils.rnn.pad_sequence(windows, batch_first=True, padding_value=-1).long()
-        counts = torch.bincount(self.tokens, minlength=len(pieces)).double() + 1
+        counts = torch.bincount(self.tokens, minlength=len(tokenizer)).double() + 1
         self.unigram_logprobs = (counts / counts.sum()).log()
 
     def batch(self, size: int, generator: torch.Generator) -> Tensor:
@@ -52,6 +52,16 @@ class Corpus:
         return -float(self.unigram_logprobs[self.validation[self.validation >= 0]].mean())
 
 
-def _line_starts(tokens: Tensor, pieces: Pieces) -> Tensor:
-    (newline,) = pieces.encode("\n")
-    return torch.cat([torch.zeros(1, dtype=torch.int64), (tokens[:-1] == newline).nonzero()[:, 0] + 1])
+def _encoded(text: str, tokenizer: Tokenizer) -> Tensor:
+    tokens = torch.tensor(tokenizer.encode(text), dtype=torch.int32)
+    if bool((tokens >= len(tokenizer)).any()):
+        spelling = tokenizer.decode([len(tokenizer)])
+        raise ValueError(f"the text holds {spelling!r}, which the tokenizer reads as the model's mask: take it out")
+    return tokens
+
+
+def _line_starts(tokens: Tensor, tokenizer: Tokenizer) -> Tensor:
+    """A tokenizer that is not ours may have several tokens that end a line."""
+    ends = [token for token in tokens.unique().tolist() if tokenizer.decode([token]).endswith("\n")]
+    ends_line = torch.isin(tokens[:-1], torch.tensor(ends, dtype=tokens.dtype))
+    return torch.cat([torch.zeros(1, dtype=torch.int64), ends_line.nonzero()[:, 0] + 1])

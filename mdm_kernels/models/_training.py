@@ -3,8 +3,8 @@
 import dataclasses
 import hashlib
 import math
+from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
 
 import torch
 
@@ -13,66 +13,54 @@ from mdm_kernels.models import _checkpoint, _memory, _training_state
 from mdm_kernels.models._config import MDMConfig
 from mdm_kernels.models._corpus import Corpus, split_text
 from mdm_kernels.models._mdm import MDM
+from mdm_kernels.models._origin import Origin
 from mdm_kernels.models._pieces import BYTES, Pieces
+from mdm_kernels.models._settings import LATER_SETTINGS, Settings, flag
 from mdm_kernels.models._training_state import STATE, Record
 
 REPORT = "training.json"
-_OUTPUTS = (_checkpoint.CONFIG, _checkpoint.WEIGHTS, _checkpoint.PIECES, REPORT)
+_OUTPUTS = (_checkpoint.CONFIG, _checkpoint.WEIGHTS, _checkpoint.PIECES, _checkpoint.TOKENIZER, REPORT)
 _WARMUP_FRACTION = 0.02
 _VALIDATION_WINDOWS = 2048
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """All that decides the result, apart from the text and the machine. The names are those of the flags."""
-
-    steps: int
-    batch_size: int
-    length: int
-    vocab_size: int
-    hidden_dim: int
-    cond_dim: int
-    blocks: int
-    heads: int
-    dropout: float
-    time_conditioning: bool
-    loss: Literal["time_free", "continuous"]
-    max_weight: float
-    optimizer: Literal["muon", "adamw"]
-    learning_rate: float
-    weight_decay: float
-    bf16: bool
-    align_lines: bool
-    validation_fraction: float
-    seed: int
-
-    def config(self, vocab_size: int) -> MDMConfig:
-        shape = (self.hidden_dim, self.cond_dim, self.blocks, self.heads)
-        return MDMConfig(vocab_size, self.length, *shape, self.dropout, self.time_conditioning)
 
 
 class Training:
     """One run. A step's randomness depends on the seed and its number alone, so resuming changes nothing."""
 
-    def __init__(self, text: str, folder: Path, settings: Settings, device: torch.device) -> None:
-        self.folder, self.settings, self._device = folder, settings, device
+    def __init__(
+        self, text: str, folder: Path, settings: Settings, device: torch.device, given: Collection[str] = ()
+    ) -> None:
+        """`given` names the settings that the user chose. With `init_from`, the checkpoint's shape fills the others."""
+        earlier = _earlier_run(folder)
+        origin = _origin(folder, settings.init_from, earlier)
+        if origin:
+            settings = settings.inheriting(origin.config, given)
+        self.folder = folder
+        self.settings = settings
+        self._device = device
         # Refuse a bad shape or size before any slow work, with the smallest vocabulary that there can be.
-        _memory.check_training(settings.config(BYTES + 1), settings.batch_size, settings.bf16, device)
+        smallest = origin.config.vocab_size if origin else BYTES + 1
+        _memory.check_training(settings.config(smallest), settings.batch_size, settings.bf16, device)
         digest = hashlib.sha256(text.encode()).hexdigest()
-        earlier = _earlier_run(folder, settings, digest)
-        training, validation = split_text(text, settings.validation_fraction)
         if earlier:
-            self.pieces = Pieces.from_stored(folder / STATE, earlier.pieces)
+            _check_same_run(folder, earlier, settings, digest)
+        training, validation = split_text(text, settings.validation_fraction)
+        if origin:
+            self.tokenizer = origin.tokenizer
+        elif earlier:
+            self.tokenizer = Pieces.from_stored(folder / STATE, earlier.pieces)
         else:
-            self.pieces = Pieces.learn(training, settings.vocab_size - 1)
-        config = settings.config(len(self.pieces) + 1)
+            self.tokenizer = Pieces.learn(training, settings.vocab_size - 1)
+        config = settings.config(len(self.tokenizer) + 1)
         _memory.check_training(config, settings.batch_size, settings.bf16, device)
-        self.record = earlier or Record(dataclasses.asdict(settings), digest, self.pieces.pieces)
-        self.corpus = Corpus(training, validation, self.pieces, settings.length, settings.align_lines)
-        torch.manual_seed(self._seed("weights"))
-        self.model = MDM(config)
-        with torch.no_grad():  # Start at the unigram baseline.
-            self.model.backbone.output_layer.linear.bias[:-1] = self.corpus.unigram_logprobs
+        self.record = earlier or Record(
+            settings=settings.to_stored(),
+            text_sha256=digest,
+            pieces=self.tokenizer.pieces if isinstance(self.tokenizer, Pieces) else [],
+            origin=origin.to_stored() if origin else None,
+        )
+        self.corpus = Corpus(training, validation, self.tokenizer, settings.length, settings.align_lines)
+        self.model = self._first_model(config, None if earlier else settings.init_from)
         self._optimizers = _optimizers(self.model.to(device), settings)
         if earlier:
             _training_state.restore(folder / STATE, earlier.step, self.model, self._optimizers)
@@ -133,7 +121,8 @@ class Training:
                 )
             history.append({"step": self.record.step, "validation_bound": bound})
             _training_state.save(self.folder / STATE, self.record, self.model, self._optimizers)
-        self.pieces.write(self.folder / _checkpoint.PIECES)
+        tokenizer_file = _checkpoint.PIECES if isinstance(self.tokenizer, Pieces) else _checkpoint.TOKENIZER
+        self.tokenizer.write(self.folder / tokenizer_file)
         self.model.save_pretrained(self.folder, dtype=dtype)
         report = {
             "version": 1,
@@ -148,32 +137,63 @@ class Training:
         _files.write_json(self.folder / REPORT, report)
         return history[-1]["validation_bound"]
 
+    def _first_model(self, config: MDMConfig, init_from: str | None) -> MDM:
+        torch.manual_seed(self._seed("weights"))
+        model = MDM(config)
+        if init_from is not None:
+            model.load_state_dict(MDM.from_pretrained(init_from).state_dict())
+        else:
+            with torch.no_grad():  # Start at the unigram baseline.
+                model.backbone.output_layer.linear.bias[:-1] = self.corpus.unigram_logprobs
+        return model
+
     def _seed(self, purpose: str) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.settings.seed} {purpose}".encode()).digest()[:7], "little")
 
 
-def _earlier_run(folder: Path, settings: Settings, digest: str) -> Record | None:
-    """The record of this same run in `folder`, or None if it is free. Anything else there is refused."""
+def _earlier_run(folder: Path) -> Record | None:
+    """The record of the run in `folder`, or None if it is free. Any other checkpoint there is refused."""
     record = _training_state.read_record(folder / STATE) if (folder / STATE).exists() else None
     if record is None or record.step == 0:  # A run that never reached a save has nothing to lose.
-        if taken := [name for name in (*_OUTPUTS, _checkpoint.TOKENIZER) if (folder / name).exists()]:
+        if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
             raise FileExistsError(f"{folder} already holds {taken[0]} and no run to resume: choose another --out")
         return None
-    if record.settings.keys() != dataclasses.asdict(settings).keys():
+    if {*record.settings, *LATER_SETTINGS} != {field.name for field in dataclasses.fields(Settings)}:
         raise _checkpoint.damaged(folder / STATE, "its settings are not those of `train`")
+    if ("init_from" in record.settings) != (record.origin is not None):
+        raise _checkpoint.damaged(folder / STATE, "its record of the checkpoint that it started from is incomplete")
+    return record
+
+
+def _origin(folder: Path, init_from: str | None, earlier: Record | None) -> Origin | None:
+    if earlier is None:
+        return None if init_from is None else Origin.read(init_from)
+    if earlier.settings.get("init_from") != init_from:  # Said alone, since the shape follows from it.
+        raise _another_run(folder, [_change("init_from", earlier.settings.get("init_from"), init_from)])
+    return None if earlier.origin is None else Origin.from_stored(folder / STATE, earlier.origin, earlier.pieces)
+
+
+def _check_same_run(folder: Path, record: Record, settings: Settings, digest: str) -> None:
     changes = [
-        f"--{name.replace('_', '-')} was {record.settings.get(name)} and is now {value}"
+        _change(name, record.settings.get(name), value)
         for name, value in dataclasses.asdict(settings).items()
         if record.settings.get(name) != value
     ]
     if record.text_sha256 != digest:
         changes.insert(0, "the text differs")
     if changes:
-        raise FileExistsError(
-            f"{folder} holds another run ({'; '.join(changes)}): "
-            "repeat its command to resume it, or choose another --out"
-        )
-    return record
+        raise _another_run(folder, changes)
+
+
+def _change(setting: str, old: object, new: object) -> str:
+    was, now = ("not given" if value is None else value for value in (old, new))
+    return f"{flag(setting)} was {was} and is now {now}"
+
+
+def _another_run(folder: Path, changes: list[str]) -> FileExistsError:
+    return FileExistsError(
+        f"{folder} holds another run ({'; '.join(changes)}): repeat its command to resume it, or choose another --out"
+    )
 
 
 def _optimizers(model: MDM, settings: Settings) -> list[torch.optim.Optimizer]:

@@ -16,9 +16,10 @@ from torch import Tensor
 from mdm_kernels._extras import require
 from mdm_kernels.models import _checkpoint
 from mdm_kernels.models._mdm import MDM
+from mdm_kernels.models._settings import LATER_SETTINGS
 
 STATE = "training_state.safetensors"
-_VERSION = 1
+_VERSION = 2  # Written only by a run with one of the later settings, which a reader of version 1 would call damaged.
 _FLOAT32_COUNT_LIMIT = 2**24  # AdamW counts its steps in float32.
 
 
@@ -29,6 +30,7 @@ class Record:
     pieces: list[str]
     step: int = 0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    origin: dict[str, Any] | None = None  # An `Origin`, for a run that started from a checkpoint.
 
 
 @contextlib.contextmanager
@@ -71,6 +73,8 @@ def read_record(path: Path) -> Record:
         raise _checkpoint.damaged(path, f"it is not a training state ({error})") from None
     _checkpoint.check_version(path, version, _VERSION)
     kinds = {"settings": dict, "text_sha256": str, "pieces": list, "step": int, "history": list}
+    if "origin" in stored:
+        kinds["origin"] = dict
     if {key: type(value) for key, value in stored.items()} != kinds:
         raise _checkpoint.damaged(path, "its record of the run is incomplete")
     record = Record(**stored)
@@ -103,7 +107,9 @@ def _tensors(model: MDM, optimizers: Sequence[torch.optim.Optimizer]) -> dict[st
 
 
 def save(path: Path, record: Record, model: MDM, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-    metadata = {"record": json.dumps({"version": _VERSION, **vars(record)})}
+    version = 1 if record.settings.keys().isdisjoint(LATER_SETTINGS) else _VERSION
+    fields = {name: value for name, value in vars(record).items() if value is not None}
+    metadata = {"record": json.dumps({"version": version, **fields})}
     _checkpoint.write_tensors(path, _tensors(model, optimizers), metadata)
 
 

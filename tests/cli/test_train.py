@@ -130,8 +130,8 @@ def test_a_damaged_or_newer_state_is_refused(tmp_path, text, capsys):
     words, state = train(text, tmp_path / "run", "--steps", 2), tmp_path / "run" / STATE
     command(capsys, *words)
     whole = state.read_bytes()
-    save_file({key: value.clone() for key, value in load_file(state).items()}, state, {"record": '{"version": 2}'})
-    assert "format version 2" in refusal(capsys, *words)
+    save_file({key: value.clone() for key, value in load_file(state).items()}, state, {"record": '{"version": 3}'})
+    assert "format version 3" in refusal(capsys, *words)
     state.write_bytes(whole[:-10])
     assert "damaged checkpoint" in refusal(capsys, *words)
 
