@@ -92,8 +92,8 @@ def batch_training_bytes(config: MDMConfig, batch_size: int, bf16: bool) -> int:
     """What the backward pass keeps: each block's activations, and two float32 logit rows for half of the positions."""
     widths = 16 * config.n_blocks - 6
     attention_mask = 0
-    if config.block_size is not None:  # The clean copy goes through every block but the last.
-        widths += 16 * (config.n_blocks - 1)
+    if config.block_size is not None:  # The clean copy goes as far as the last block's keys and values.
+        widths += 16 * (config.n_blocks - 1) + 4
         attention_mask = (2 * config.model_length) ** 2
     activations = widths * config.hidden_dim * (2 if bf16 else 4)
     return batch_size * config.model_length * (activations + 4 * config.vocab_size) + attention_mask
