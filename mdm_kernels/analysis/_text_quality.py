@@ -14,8 +14,7 @@ from mdm_kernels._extras import require
 from mdm_kernels._generate import Sequences, as_batch
 from mdm_kernels.analysis import _estimates
 from mdm_kernels.analysis._estimates import Estimate
-from mdm_kernels.models import _checkpoint
-from mdm_kernels.models._masked_lm import _load
+from mdm_kernels.models import _checkpoint, _pretrained
 
 PAPER_SCORER = "openai-community/gpt2-large"
 _BATCH_TOKENS = 1024  # Bounds the logits that exist at once.
@@ -56,20 +55,25 @@ class Scorer:
         cls,
         name: str | os.PathLike[str] = PAPER_SCORER,
         *,
+        revision: str | None = None,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         trust_remote_code: bool = False,
     ) -> "Scorer":
-        """Load a folder or a hub name. The model's own code runs only with `trust_remote_code`."""
+        """Load a folder or a hub name. The model's own code runs only with `trust_remote_code`.
+
+        `revision` is a branch, a tag or a commit on the hub.
+        """
         transformers = require("transformers", "analysis")
-        stored = _checkpoint.read_config(_checkpoint.locate(name))
+        stored = _checkpoint.read_config(_checkpoint.locate(name, revision))
         known = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         if str(stored.get("model_type")) not in known:
             if "AutoModelForCausalLM" not in (stored.get("auto_map") or ()):
                 raise ValueError(f"{name} is not a causal language model: score with one such as {PAPER_SCORER}")
             if not trust_remote_code:
                 raise ValueError(f"{name} runs its own code: if you trust it, pass --trust-remote-code")
-        model, tokenizer, missing = _load("AutoModelForCausalLM", name, trust_remote_code)
+        source = _pretrained.Source(name, revision, stored, trust_remote_code)
+        model, tokenizer, missing = _pretrained.load("AutoModelForCausalLM", source)
         if missing or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise _checkpoint.damaged(Path(name), "it lacks some of a causal language model's weights or its tokenizer")
         return cls(model.requires_grad_(False).to(device, dtype), tokenizer)

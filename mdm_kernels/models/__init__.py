@@ -1,4 +1,4 @@
-"""Denoisers: the reference masked diffusion model, and any Hugging Face masked language model."""
+"""Denoisers: the reference masked diffusion model, Hugging Face masked language models, and diffusion LLMs."""
 
 from mdm_kernels.models._config import MDMConfig
 from mdm_kernels.models._masked_lm import MaskedLM

@@ -1,8 +1,10 @@
 """Text to ids and back, for each kind of tokenizer that a model may come with."""
 
 import functools
+import itertools
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ class Codec(NamedTuple):
     decode: Callable[[list[int]], str]
     #: What `decode` drops between two parts of a sequence that are decoded apart.
     separator: str = ""
+    #: Writes the tokenizer's files into a folder. None if there are none.
+    save: Callable[[Path], object] | None = None
 
 
 def for_mdm(name: str | os.PathLike[str], revision: str | None, vocab_size: int) -> Codec:
@@ -28,7 +32,7 @@ def for_mdm(name: str | os.PathLike[str], revision: str | None, vocab_size: int)
         pieces = Pieces.read(path)
         if len(pieces) != vocab_size - 1:
             raise _checkpoint.damaged(path, f"it has {len(pieces)} ids, and the config implies {vocab_size - 1}")
-        return Codec(pieces.encode, pieces.decode)
+        return Codec(pieces.encode, pieces.decode, save=lambda folder: pieces.write(folder / _checkpoint.PIECES))
     if path := _checkpoint.find_file(name, _checkpoint.TOKENIZER, revision, optional=True):
         return _from_tokenizer_file(path, vocab_size)
     if vocab_size == _GPT2_WITH_MASK:
@@ -39,21 +43,58 @@ def for_mdm(name: str | os.PathLike[str], revision: str | None, vocab_size: int)
     return _numbers(vocab_size - 1)
 
 
-def for_masked_lm(tokenizer: Any) -> Codec:
+def for_transformers(tokenizer: Any, control_ids: Iterable[int] = ()) -> Codec:
+    """`control_ids`, such as the mask's, are kept out of text too, even if the tokenizer does not call them special."""
+    if type(tokenizer).__name__.startswith("Esm"):
+        return _for_proteins(tokenizer)
+    encode = text_encoder(tokenizer, special_tokens(tokenizer, control_ids))
+    verbatim = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    if verbatim(encode(" a")) == " a":
+        return Codec(encode, verbatim, save=tokenizer.save_pretrained)
+    return Codec(encode, tokenizer.decode, " ", tokenizer.save_pretrained)
+
+
+def special_tokens(tokenizer: Any, control_ids: Iterable[int] = ()) -> dict[str, int]:
+    """By spelling. An ordinary word is none, even if it is among `control_ids`."""
+    wanted = {*tokenizer.all_special_ids, *control_ids}
+    added = tokenizer.added_tokens_decoder.items()
+    return {token.content: index for index, token in added if token.content and (token.special or index in wanted)}
+
+
+def any_of(spellings: Collection[str]) -> str:
+    """A pattern for the longest that matches."""
+    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+
+
+def text_encoder(tokenizer: Any, reserved: dict[str, int]) -> Callable[[str], list[int]]:
+    """An encoder for which the spelling of a `reserved` token is text."""
+    reserved_ids = set(reserved.values())
+
+    def tokenize(text: str) -> list[int]:
+        return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+
+    def encode(text: str) -> list[int]:
+        ids = tokenize(text)
+        if reserved_ids.isdisjoint(ids):
+            return ids
+        # An added token that is not marked special is matched whatever we ask, as SDAR's mask is. So it is cut in two.
+        found = {spelling for spelling, index in reserved.items() if index in ids}
+        cuts = [0, *(match.start() + 1 for match in re.finditer(f"(?={any_of(found)})", text)), len(text)]
+        return [token for start, end in itertools.pairwise(cuts) for token in tokenize(text[start:end])]
+
+    return encode
+
+
+def _for_proteins(tokenizer: Any) -> Codec:
     def encode(text: str) -> list[int]:
         # ESM's residues are registered as special tokens would be, and must still be split apart.
-        ids = tokenizer(text, add_special_tokens=False, split_special_tokens=not protein, verbose=False)["input_ids"]
-        if protein and not set(ids).isdisjoint(tokenizer.all_special_ids):
+        ids = tokenizer(text, add_special_tokens=False, split_special_tokens=False, verbose=False)["input_ids"]
+        if not set(ids).isdisjoint(tokenizer.all_special_ids):
             raise ValueError("this is a protein model: write residues as capital letters, such as MKTAYIAK")
         return ids
 
-    protein = type(tokenizer).__name__.startswith("Esm")
-    if protein:  # Its own decoding puts a space between residues.
-        return Codec(encode, lambda ids: "".join(tokenizer.convert_ids_to_tokens(ids)))
-    verbatim = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    if verbatim(encode(" a")) == " a":
-        return Codec(encode, verbatim)
-    return Codec(encode, tokenizer.decode, " ")
+    # Its own decoding puts a space between residues.
+    return Codec(encode, lambda ids: "".join(tokenizer.convert_ids_to_tokens(ids)), save=tokenizer.save_pretrained)
 
 
 def _from_tokenizer_file(path: Path, vocab_size: int) -> Codec:
@@ -70,6 +111,7 @@ def _from_tokenizer_file(path: Path, vocab_size: int) -> Codec:
     return Codec(
         lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
         lambda ids: tokenizer.decode(ids, skip_special_tokens=False),
+        save=lambda folder: (folder / _checkpoint.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8"),
     )
 
 

@@ -1,11 +1,7 @@
 """Any Hugging Face masked language model as a denoiser with no time conditioning."""
 
-import contextlib
 import os
-import pickle
 import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mdm_kernels._extras import require
-from mdm_kernels.models import _checkpoint
+from mdm_kernels.models import _checkpoint, _head, _pretrained
 from mdm_kernels.models._direction import reads_left_to_right
 from mdm_kernels.models._layers import check_ids, check_positions, take_rows
 
@@ -62,7 +58,8 @@ class MaskedLM(nn.Module):
         self._window = _window(model, tokenizer)
         self.max_length = self._window - len(self._prefix) - len(self._suffix)
         built_in = type(model).__module__.startswith("transformers.")
-        self._head = _HEADS.get(type(model).__name__) if built_in else None
+        self._head_parts = _HEADS.get(type(model).__name__) if built_in else None
+        self._separable: bool | None = None  # Of any other head. Found out on the first real input.
         self._blocked: Tensor
         blocked = torch.tensor(self.exclude, dtype=torch.int64, device=model.device)
         self.register_buffer("_blocked", blocked, persistent=False)
@@ -90,13 +87,13 @@ class MaskedLM(nn.Module):
                 raise ValueError(
                     f"{name} (model_type {kind!r}) is not a masked language model that transformers "
                     f"{transformers.__version__} knows: use one such as FacebookAI/roberta-base"
+                    f"{_pretrained.newer_release_advice(stored)}. "
+                    "If it is a diffusion model of another family, give mk.models.load its mask_id"
                 )
             if not trust_remote_code:
-                raise ValueError(
-                    f"{name} needs its own code to run: read it, and if you trust it pass --trust-remote-code "
-                    "(trust_remote_code=True in Python)"
-                )
-        model, tokenizer, missing = _load("AutoModelForMaskedLM", name, trust_remote_code, revision)
+                raise _pretrained.untrusted(name)
+        source = _pretrained.Source(name, revision, stored, trust_remote_code)
+        model, tokenizer, missing = _pretrained.load("AutoModelForMaskedLM", source)
         if missing:  # transformers fills these with random numbers.
             raise ValueError(f"{name} lacks weights such as {missing[0]}: use a checkpoint with a masked LM head")
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # And it makes up an empty tokenizer.
@@ -109,32 +106,32 @@ class MaskedLM(nn.Module):
         return self.logits_at(x, t, torch.arange(x.shape[1], device=x.device).expand_as(x))
 
     def logits_at(self, x: Tensor, t: Tensor | None, positions: Tensor) -> Tensor:
-        """Logits [B, count, V]. Where the architecture's head is known, it runs on those rows alone."""
+        """Logits [B, count, V]. The head runs on those rows alone, unless it cannot be parted from the network."""
         check_positions(x, positions)
         ids, lengths, places = self._packed(x)
         places = places.gather(1, positions.long())
-        if self._head is None:
-            logits = self._logits_without_padding(ids, lengths, places)
+        if self._head_parts is None:
+            # Convolutions, pooling and Fourier mixing read padding despite an attention mask.
+            logits = _head.for_each_length(self._logits_unpadded, ids, lengths, places)
         else:
             attended = torch.arange(ids.shape[1], device=x.device) < lengths[:, None]
-            logits = take_rows(self.model.base_model(input_ids=ids, attention_mask=attended.long())[0], places)
-            for name in self._head:
-                logits = getattr(self.model, name)(logits)
+            hidden = take_rows(self.model.base_model(input_ids=ids, attention_mask=attended.long())[0], places)
+            logits = _head.in_chunks(self._known_head, hidden, self.model.config.vocab_size)
         # Finite, because guidance subtracts one output from another.
         return logits.index_fill_(-1, self._blocked, max(torch.finfo(logits.dtype).min / 2, -1e30))
 
-    def _logits_without_padding(self, ids: Tensor, lengths: Tensor, places: Tensor) -> Tensor:
-        """One call for each length. Convolutions, pooling and Fourier mixing read padding despite an attention mask."""
+    def _known_head(self, rows: Tensor) -> Tensor:
+        for name in self._head_parts or ():
+            rows = getattr(self.model, name)(rows)
+        return rows
 
-        def run(batch: Tensor, wanted: Tensor) -> Tensor:
-            return take_rows(self.model(input_ids=batch, attention_mask=torch.ones_like(batch)).logits, wanted)
-
-        distinct = lengths.unique().tolist()
-        if len(distinct) <= 1:
-            return run(ids, places)
-        groups = [(lengths == length).nonzero()[:, 0] for length in distinct]
-        parts = [run(ids[rows, :length], places[rows]) for rows, length in zip(groups, distinct, strict=True)]
-        return torch.cat(parts)[torch.cat(groups).argsort()]
+    def _logits_unpadded(self, ids: Tensor, places: Tensor) -> Tensor:
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if self._separable is None and len(ids):
+            self._separable = _head.is_separable(self.model, {name: value[:1] for name, value in inputs.items()})
+        return _head.logits_at(
+            self.model, inputs, places, self.model.config.vocab_size, separable=bool(self._separable)
+        )
 
     def _is_text(self, x: Tensor) -> Tensor:
         """bool [B, L]: false at padding."""
@@ -193,42 +190,3 @@ def _window(model: Any, tokenizer: Any) -> int:
     # RoBERTa and its kin number their positions from just after the pad id.
     padding_index = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     return int(min(tokenizer.model_max_length, positions - (0 if padding_index is None else padding_index + 1)))
-
-
-def _load(
-    auto_class: str, name: str | os.PathLike[str], trust_remote_code: bool, revision: str | None = None
-) -> tuple[Any, Any, list[str]]:
-    """A model, its tokenizer, and the names of the weights that its checkpoint lacks."""
-    transformers = require("transformers", "hf")
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
-    try:
-        with _quiet(transformers):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-            model, report = getattr(transformers, auto_class).from_pretrained(
-                name, weights_only=True, output_loading_info=True, **options
-            )
-    except (OSError, ImportError, MemoryError):
-        raise
-    except pickle.UnpicklingError as error:  # torch's own message advises loading it unsafely.
-        raise _checkpoint.damaged(
-            Path(name), "its pickled weights are not plain tensors, so they were not loaded"
-        ) from error
-    except Exception as error:  # Each file format's parser has its own kind of error.
-        raise _checkpoint.damaged(Path(name), f"transformers could not load it ({error})") from error
-    return model, tokenizer, sorted(report["missing_keys"])
-
-
-@contextlib.contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
-    """Hide the report on unused weights, such as a pooler's, and keep progress bars out of logs."""
-    logging = transformers.utils.logging
-    verbosity, hide_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    logging.set_verbosity_error()
-    if hide_bars:
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if hide_bars:
-            logging.enable_progress_bar()

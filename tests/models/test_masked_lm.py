@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub.utils import EntryNotFoundError
 
 import mdm_kernels as mk
 from mdm_kernels.models import MaskedLM, _masked_lm, load
@@ -165,7 +166,8 @@ def test_a_real_masked_lm_fills_a_gap(capsys):
 @torch.no_grad()
 def test_an_architecture_that_may_read_padding_gets_one_call_for_each_length(tokenizer):
     model, shapes = MaskedLM(network("FNetForMaskedLM"), tokenizer), []
-    model.model.register_forward_hook(lambda module, inputs, out: shapes.append(out.logits.shape[:2]))
+    model(torch.tensor([[MASK]]))  # The first call also tries the head out.
+    model.model.base_model.register_forward_hook(lambda module, inputs, out: shapes.append(out[0].shape[:2]))
     x = torch.tensor([[6, 7, MASK], [MASK, -1, -1], [-1, -1, -1], [8, MASK, 9], [-1, 7, -1]])
     logits = model(x)
     assert shapes == [(2, 3), (3, 5)]
@@ -254,6 +256,8 @@ def test_the_config_tokenizer_and_weights_come_from_the_revision(folder, monkeyp
 
     def download(name, filename, revision=None):
         asked.append(revision)
+        if not (folder / filename).exists():
+            raise EntryNotFoundError(filename)
         return str(folder / filename)
 
     def redirect(auto_class):
@@ -269,4 +273,4 @@ def test_the_config_tokenizer_and_weights_come_from_the_revision(folder, monkeyp
     redirect(transformers.AutoModelForMaskedLM)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert load("someone/bert", revision="v2").mask_id == MASK
-    assert asked == ["v2"] * 4
+    assert asked == ["v2"] * 5

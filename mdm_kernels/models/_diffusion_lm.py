@@ -1,0 +1,153 @@
+"""A diffusion language model in `transformers`, such as LLaDA, Dream or SDAR, as a denoiser."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mdm_kernels._core import checks
+from mdm_kernels.models import _head, _steering
+from mdm_kernels.models._direction import reads_left_to_right
+from mdm_kernels.models._families import FAMILIES, Facts
+from mdm_kernels.models._kv_cache import APPROXIMATE_KINDS, ApproximateCache, BlockCausalCache, KeyValueCache, Stretch
+from mdm_kernels.models._layers import check_ids, check_positions
+
+_UNLIMITED = 2**31 - 1
+
+
+class Abilities(NamedTuple):
+    """What a model's code was seen to do."""
+
+    vocab_size: int
+    mask_form: _steering.MaskForm | None
+    separable_head: bool
+    takes_cache: bool
+    is_causal: bool
+
+
+@torch.no_grad()
+def examine(model: Any, facts: Facts) -> Abilities:
+    """Run `model`, which is in eval mode and on its device, on a few tokens."""
+    probe = (facts.mask_id, 1 if facts.mask_id != 1 else 2)
+    ids = torch.tensor([probe * 2], device=model.device)
+    form = _steering.mask_form(model, *probe)
+    inputs = {"input_ids": ids, **_steering.without_cache(model)}
+    if form is not None:
+        places = torch.arange(ids.shape[1], device=model.device)
+        inputs = _steering.inputs(model, form, ids, places, (places >= 0)[None, None, None])
+    vocab_size = model(**inputs).logits.shape[-1]
+    separable = _head.is_separable(model, inputs)
+    keywords = _cache_keywords(model, facts)
+    return Abilities(
+        vocab_size=vocab_size,
+        mask_form=form,
+        separable_head=separable,
+        takes_cache=form is not None and separable and _steering.takes_cache(model, form, keywords, *probe),
+        is_causal=form is None and reads_left_to_right(model, *probe),
+    )
+
+
+def _cache_keywords(model: Any, facts: Facts) -> dict[str, Any]:
+    is_own_code = not type(model).__module__.startswith("transformers.")
+    return dict(FAMILIES[facts.family].cache_keywords) if is_own_code else {}
+
+
+class DiffusionLM(nn.Module):
+    """`model(x, t) -> logits`, raw and not shifted. Negative ids are padding, and no special token is added."""
+
+    time_conditioning = False
+
+    def __init__(self, model: Any, tokenizer: Any, facts: Facts, abilities: Abilities) -> None:
+        super().__init__()
+        self.model = model
+        self.tokenizer = tokenizer
+        self.facts = facts
+        self.family = FAMILIES[facts.family]
+        self.mask_id = facts.mask_id
+        self.vocab_size = abilities.vocab_size
+        #: The columns that round the vocabulary up and spell nothing.
+        self.exclude = tuple(sorted(set(range(self.vocab_size)) - set(tokenizer.get_vocab().values())))
+        limits = (getattr(model.config, key, None) for key in ("max_sequence_length", "max_position_embeddings"))
+        self.max_length: int = next(filter(None, limits), _UNLIMITED)
+        self._abilities = abilities
+        self.eval()
+
+    def generation_defaults(self) -> dict[str, Any]:
+        """The keywords of `mk.generate` that decode as the model's family does."""
+        defaults: dict[str, Any] = {"sampler": self.family.sampler, "shift_logits": self.facts.shift_logits}
+        defaults["block_length"] = self.facts.block_size or self.family.block_length
+        if self.facts.block_size:
+            defaults["block_align"] = "absolute"
+        if self.facts.stop:
+            defaults["stop"] = self.facts.stop
+        return defaults
+
+    def forward(self, x: Tensor, t: Tensor | None = None) -> Tensor:
+        """Logits [B, L, V] for ids x [B, L]. The time is ignored."""
+        check_ids(x)
+        return self.logits_at(x, t, torch.arange(x.shape[1], device=x.device).expand_as(x))
+
+    def logits_at(self, x: Tensor, t: Tensor | None, positions: Tensor) -> Tensor:
+        """Logits [B, count, V]. The head runs on those rows alone."""
+        check_positions(x, positions)
+        if not positions.numel():
+            return torch.zeros(*positions.shape, self.vocab_size, dtype=self.model.dtype, device=x.device)
+        real = x >= 0
+        lengths = real.sum(1).clamp(min=1)
+        self._check_length(int(lengths.max()))
+        ids = x.long().gather(1, (~real).to(torch.uint8).argsort(dim=1, stable=True)).clamp(min=0)  # Padding last.
+        asked = (real.cumsum(1) - 1).clamp(min=0).gather(1, positions.long())
+        if self._abilities.mask_form is None:
+            return _head.for_each_length(self._logits_unpadded, ids, lengths, asked)
+        return self._logits_masked(self._abilities.mask_form, ids, lengths, asked)
+
+    def new_cache(self, kind: str | None, rows: int, length: int) -> KeyValueCache | None:
+        """What `mk.generate` calls in place of `logits_at`, for one run on `rows` sequences of `length` positions.
+
+        With no `kind` it is exact, which takes block-causal attention, or None. A model with full attention has
+        Fast-dLLM's "prefix" and "dual", which are approximate.
+        """
+        rows = checks.integer("rows", rows, 0)
+        length = checks.integer("length", length, 0)
+        size = self.facts.block_size
+        if kind is None:
+            is_exact = self._abilities.takes_cache and not self.model.training
+            return BlockCausalCache(self._logits_of_stretch, rows, length, size) if size and is_exact else None
+        if size:
+            raise ValueError(f"a block-causal model has no approximate cache such as {kind!r}: leave cache out")
+        if kind in APPROXIMATE_KINDS and not self._abilities.takes_cache:
+            raise ValueError(
+                f"{type(self.model).__name__} has no {kind!r} cache, as its code cannot run on stored keys: "
+                "leave cache out, or load the model without trust_remote_code if it does not need it"
+            )
+        return ApproximateCache(self._logits_of_stretch, rows, length, kind)
+
+    def _check_length(self, length: int) -> None:
+        if length > self.max_length:
+            raise ValueError(f"x has a sequence of {length} tokens; this model takes {self.max_length}")
+
+    def _logits(self, inputs: dict[str, Any], asked: Tensor) -> Tensor:
+        return _head.logits_at(self.model, inputs, asked, self.vocab_size, separable=self._abilities.separable_head)
+
+    def _logits_unpadded(self, ids: Tensor, asked: Tensor) -> Tensor:
+        return self._logits({"input_ids": ids, **_steering.without_cache(self.model)}, asked)
+
+    def _logits_masked(self, form: _steering.MaskForm, ids: Tensor, lengths: Tensor, asked: Tensor) -> Tensor:
+        size = self.facts.block_size
+        if size:  # Nothing that is asked for sees a later block.
+            lengths = lengths.minimum((asked.amax(1) // size + 1) * size)
+        places = torch.arange(int(lengths.max()), device=ids.device)
+        visible = places < lengths[:, None, None, None]
+        if size:
+            visible = visible & (places // size <= places[:, None] // size)
+        return self._logits(_steering.inputs(self.model, form, ids[:, : len(places)], places, visible), asked)
+
+    def _logits_of_stretch(self, stretch: Stretch) -> Tensor:
+        self._check_length(stretch.key_count)
+        visible = stretch.visible
+        if visible is None:  # Without a mask, most code is causal.
+            visible = torch.ones(1, 1, 1, stretch.key_count, dtype=torch.bool, device=stretch.tokens.device)
+        form = self._abilities.mask_form or "additive"
+        inputs = _steering.inputs(self.model, form, stretch.tokens, stretch.places, visible)
+        inputs |= _steering.with_cache(stretch.with_stored) | _cache_keywords(self.model, self.facts)
+        return self._logits(inputs, stretch.asked)

@@ -1,0 +1,98 @@
+"""Replacing the checkpoint in a folder, so that it is never read as a mixture of two."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from mdm_kernels import _files
+from mdm_kernels.models import _checkpoint
+
+_STAGING = ".mdm-kernels-saving-"
+_PREVIOUS = ".mdm-kernels-previous-"
+#: Left in place, an older checkpoint's file of these could be read instead of the new one's.
+_LOADED = re.compile(
+    r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(config|generation_config|mdm_kernels|pieces|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|vocab\.(json|txt)|merges\.txt|tokenizer\.model|chat_template\.(jinja|json)|additional_chat_templates"
+)
+
+
+@contextlib.contextmanager
+def replacing_checkpoint(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield an empty folder, whose files replace the checkpoint in `folder` if the block succeeds.
+
+    Files that are no part of a checkpoint stay. The folder itself is never renamed: it may be in use, or a mount.
+    """
+    target = Path(folder)
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{folder} is a file: name a folder to save the model in")
+    with _files.exclusive(target / _checkpoint.CONFIG, "folder"):
+        _check_replaceable(target)
+        _remove_all(target, _STAGING)
+        with _files.naming(target), tempfile.TemporaryDirectory(prefix=_STAGING, dir=target) as staging:
+            with _native_errors(target):
+                yield Path(staging)
+            _swap(Path(staging), target)
+        _remove_all(target, _PREVIOUS)
+
+
+@contextlib.contextmanager
+def _native_errors(target: Path) -> Iterator[None]:
+    """safetensors and tokenizers report a full disk with errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        found = re.search(r"\(os error (\d+)\)", str(error))
+        if found is None:
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), os.fspath(target)) from error
+
+
+def _check_replaceable(target: Path) -> None:
+    """A file with a checkpoint's name is replaced only as part of a checkpoint, or of a save that was killed."""
+    at_risk = sorted(filter(_LOADED.fullmatch, os.listdir(target)))
+    if not at_risk or _leftovers(target, _PREVIOUS):
+        return
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        if "model_type" in _checkpoint.read_config(target):
+            return
+    raise FileExistsError(f"{target} has a {at_risk[0]} that is not part of a checkpoint: choose another folder")
+
+
+def _swap(staging: Path, target: Path) -> None:
+    """The config leaves first and arrives last, so a run that is killed in between leaves nothing that loads."""
+    for path in filter(Path.is_file, staging.rglob("*")):
+        with contextlib.suppress(OSError):  # safetensors writes files that only their owner can read.
+            shutil.copymode(staging / _checkpoint.CONFIG, path)
+        with path.open("rb+") as written:
+            os.fsync(written.fileno())
+    arriving = sorted(os.listdir(staging), key=lambda name: name == _checkpoint.CONFIG)
+    leaving = [name for name in os.listdir(target) if name in arriving or _LOADED.fullmatch(name)]
+    leaving.sort(key=lambda name: name != _checkpoint.CONFIG)
+    previous = Path(tempfile.mkdtemp(prefix=_PREVIOUS, dir=target))
+    moves = [(target / name, previous / name) for name in leaving]
+    moves += [(staging / name, target / name) for name in arriving]
+    begun = []
+    try:
+        for source, destination in moves:
+            begun.append((source, destination))
+            os.replace(source, destination)
+    except BaseException:
+        for source, destination in reversed(begun):
+            if os.path.lexists(destination):
+                os.replace(destination, source)
+        previous.rmdir()
+        raise
+
+
+def _leftovers(target: Path, prefix: str) -> list[Path]:
+    return list(target.glob(f"{prefix}*"))
+
+
+def _remove_all(target: Path, prefix: str) -> None:
+    for path in _leftovers(target, prefix):
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,102 @@
+"""Finding out, on four tokens, which attention mask and which cache a model's code obeys.
+
+Copies of one family's code differ in this, and a mask in the wrong form is misread with no error.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from mdm_kernels._extras import require
+
+MaskForm = Literal["additive", "bool"]
+Merge = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_FORMS: tuple[MaskForm, ...] = ("additive", "bool")
+#: Rounding, as a share of what changing a visible token does. It is generous, for bfloat16 and mixtures of experts.
+_ROUNDING_SHARE = 0.25
+
+
+def inputs(model: Any, form: MaskForm, ids: Tensor, places: Tensor, visible: Tensor) -> dict[str, Any]:
+    """The model's keywords. `visible` is bool, and broadcasts to [B, 1, queries, keys]."""
+    mask = visible
+    if form == "additive":
+        mask = torch.zeros_like(visible, dtype=model.dtype).masked_fill_(~visible, torch.finfo(model.dtype).min)
+    mask = mask.expand(len(ids), 1, ids.shape[1], visible.shape[-1])
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": places.expand_as(ids), **without_cache(model)}
+
+
+def without_cache(model: Any) -> dict[str, Any]:
+    return {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
+
+
+def with_cache(merge: Merge) -> dict[str, Any]:
+    """The keywords that send each layer's keys and values through `merge`."""
+    return {"past_key_values": _merging_cache_class()(merge), "use_cache": True}
+
+
+@functools.cache
+def _merging_cache_class() -> Any:
+    base: Any = require("transformers", "hf").DynamicCache
+
+    class MergingCache(base):
+        def __init__(self, merge: Merge) -> None:
+            super().__init__()
+            self._merge = merge
+
+        def update(self, key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+            return self._merge(layer_idx, key, value)
+
+    return MergingCache
+
+
+@torch.no_grad()
+def mask_form(model: Any, first_id: int, second_id: int) -> MaskForm | None:
+    """The form of mask under which a token sees a later one that is shown, and not one that is hidden."""
+    ids = _probe_ids(model, first_id, second_id)
+    places = torch.arange(4, device=model.device)
+    visible = (places < 3) | (places[:, None] == 3)
+    for form in _FORMS:
+        try:
+            logits = model(**inputs(model, form, ids, places, visible[None, None])).logits[:, :2].float()
+        except Exception:  # It takes no such mask. If it cannot run at all, a plain call says why.
+            continue
+        if _distance(logits[0], logits[2]) < _ROUNDING_SHARE * _distance(logits[0], logits[1]):
+            return form
+    return None
+
+
+@torch.no_grad()
+def takes_cache(model: Any, form: MaskForm, keywords: Mapping[str, Any], first_id: int, second_id: int) -> bool:
+    """Whether the last token, run alone on the stored keys of the others, gets the logits that it got with them."""
+    ids = _probe_ids(model, first_id, second_id)
+    places = torch.arange(4, device=model.device)
+    visible = torch.ones(1, 1, 1, 4, dtype=torch.bool, device=model.device)
+    stored: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def merge(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return stored.setdefault(layer, (key, value))
+
+    def last_logits(start: int) -> Tensor:
+        given = inputs(model, form, ids[:, start:], places[start:], visible) | with_cache(merge)
+        return model(**given, **keywords).logits[:, -1].float()
+
+    try:
+        together = last_logits(0)
+        alone = last_logits(3)
+    except Exception:
+        return False
+    return bool(stored) and _distance(alone, together) < _ROUNDING_SHARE * _distance(together[0], together[1])
+
+
+def _probe_ids(model: Any, first_id: int, second_id: int) -> Tensor:
+    """A sequence; the same with its third token changed; and with its fourth."""
+    choices = torch.tensor([[1, 0, 0, 0], [1, 0, 1, 0], [1, 0, 0, 1]])
+    return torch.tensor([first_id, second_id])[choices].to(model.device)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().max())
