@@ -159,7 +159,9 @@ class MDM(nn.Module):
             x = torch.full((samples, length), self.mask_id, device=self.backbone.vocab_embed.embedding.device)
         elif samples != 1 or length is not None:
             raise ValueError("pass either x, or samples and length")
-        defaults = {"schedule": self.schedule, **_config.generation_defaults(self.config)}
+        defaults: dict[str, Any] = {"schedule": self.schedule}
+        if options.get("block_length", self.config.block_size) is not None:  # With no blocks there is none to align.
+            defaults |= _config.generation_defaults(self.config)
         was_training = self.training
         try:
             return generate(self.eval(), x, mask_id=self.mask_id, **(defaults | options))
