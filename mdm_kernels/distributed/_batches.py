@@ -1,10 +1,10 @@
-"""`generate` with the sequences shared among ranks."""
+"""`generate` with the sequences, or the states of each model call, shared among ranks."""
 
 import dataclasses
 import functools
 import inspect
 import numbers
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from mdm_kernels._decode.processing import At, Process
 from mdm_kernels._generate import Denoiser, Generation, Sequences
 from mdm_kernels._ops import step_inputs
 from mdm_kernels.distributed._ranks import Ranks, describe, digest, require_equal
+from mdm_kernels.distributed._states import SharedDenoiser
 
 #: Every keyword of `generate` that can change a result, with its default.
 _DEFAULTS = {
@@ -59,6 +60,22 @@ def _temperature_description(draw: DrawOptions) -> list[str] | None:
     return None if schedule is None else [f"{float(schedule(share)):.10g}" for share in (0.0, 0.25, 0.5, 0.75)]
 
 
+def _check_split(split: str, options: dict[str, Any]) -> None:
+    checks.one_of("split", split, "sequences", "states")
+    if split == "sequences":
+        return
+    if isinstance(options["lookahead"], str) and options["lookahead"] == "auto":
+        raise ValueError(
+            "lookahead='auto' follows each rank's own clock, so it contradicts split='states': "
+            "give a number, such as a multiple of the number of ranks"
+        )
+    if isinstance(options["cache"], str):
+        raise ValueError(
+            f"the approximate cache={options['cache']!r} depends on the calls that a rank has seen, "
+            "so it contradicts split='states'"
+        )
+
+
 class _Job:
     """The arguments of one call, and the decoding of a part of its sequences."""
 
@@ -68,15 +85,17 @@ class _Job:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
 
-    def check(self, x: Sequences, batch_size: int | None) -> tuple[dict[str, object], Tensor]:
+    def check(self, x: Sequences, batch_size: int | None, split: str) -> tuple[dict[str, object], Tensor]:
         """What the ranks must agree on, and the seed that a single call would give each sequence."""
         self.options["stop"] = checks.token_ids("stop", self.options.get("stop"))  # It may be an iterator.
         options = _DEFAULTS | self.options
+        _check_split(split, options)
         self.x = _generate.as_batch(x, checks.integer("pad_id", options["pad_id"], -(2**53), 2**53))
         draw = cast(DrawOptions, {name: options[name] for name in options if name in DrawOptions.__annotations__})
         self._settings = _generate.batch_settings(draw, self.x)
         description = {
             "x": digest(self.x),
+            "split": split,
             "batch_size": None if batch_size is None else checks.integer("batch_size", batch_size, 1),
             **{name: _description(options[name]) for name in _DEFAULTS},
             "schedule": _schedule_description(options["schedule"]),
@@ -119,6 +138,23 @@ class _Job:
         return Generation(result.tokens.cpu(), result.order.cpu(), result.logprobs.cpu(), result.nfe)
 
 
+def _batches(count: int, size: int) -> list[slice]:
+    size = max(1, size)
+    return [slice(start, start + size) for start in range(0, max(1, count), size)]
+
+
+def _split_sequences(ranks: Ranks, job: _Job, denoiser: Denoiser, size: int | None, seeds: Tensor) -> list[Generation]:
+    batches = _batches(len(job.x), size or -(-len(job.x) // ranks.size))
+    shares = ranks.gather(lambda: [job.run(denoiser, batch, seeds) for batch in batches[ranks.rank :: ranks.size]])
+    return [shares[number % ranks.size][number // ranks.size] for number in range(len(batches))]
+
+
+def _split_states(ranks: Ranks, job: _Job, denoiser: Denoiser, size: int | None, seeds: Tensor) -> list[Generation]:
+    shared = SharedDenoiser(denoiser, ranks, job.x.device, job.options.get("cache"))
+    batches = _batches(len(job.x), size or len(job.x))
+    return [shared.run(functools.partial(job.run, shared, batch, seeds)) for batch in batches]
+
+
 def generate(
     denoiser: Denoiser,
     x: Sequences,
@@ -126,9 +162,10 @@ def generate(
     mask_id: int,
     group: "dist.ProcessGroup | None" = None,
     batch_size: int | None = None,
+    split: Literal["sequences", "states"] = "sequences",
     **options: Any,
 ) -> Generation:
-    """`mdm_kernels.generate`, with each rank decoding a share of x. Every rank gets the whole result.
+    """`mdm_kernels.generate`, with each rank doing a share of the work. Every rank gets the whole result.
 
     Call it on every rank with the same arguments. The result is that of one process with the same seed, at any world
     size, and `nfe` is the most calls that any sequence took. An error on one rank is raised on all of them.
@@ -139,20 +176,19 @@ def generate(
         group: by default the whole world, or this process alone if torch.distributed is not in use.
         batch_size: the sequences in one model call. By default each rank takes its share at once. With a number, the
             batches are the same at any world size, which matters if the model's rounding depends on its batch.
+        split: with "states", all ranks decode each batch together, by default the whole of x, and share the states of
+            every model call. With a number for `lookahead`, that cuts the time of even a single sequence.
         **options: for `mdm_kernels.generate`. Without a seed, rank 0 draws it. `callback` sees this rank's batches,
             and only rank 0 shows `progress`.
     """
     ranks, job = Ranks(group), _Job({**options, "mask_id": mask_id})
-    descriptions, seeds = zip(*ranks.gather(lambda: job.check(x, batch_size)), strict=True)
+    descriptions, seeds = zip(*ranks.gather(lambda: job.check(x, batch_size, split)), strict=True)
     require_equal(descriptions)
-    count = len(job.x)
-    size = batch_size or max(1, -(-count // ranks.size))
-    batches = [slice(start, start + size) for start in range(0, max(1, count), size)]
     if ranks.rank:
         job.options.pop("progress", None)
 
-    shares = ranks.gather(lambda: [job.run(denoiser, batch, seeds[0]) for batch in batches[ranks.rank :: ranks.size]])
-    parts = [shares[number % ranks.size][number // ranks.size] for number in range(len(batches))]
+    decode = _split_states if split == "states" and ranks.size > 1 else _split_sequences
+    parts = decode(ranks, job, denoiser, batch_size, seeds[0])
     tokens, order, logprobs, calls = zip(*parts, strict=True)
     device = job.x.device
     return Generation(

@@ -94,6 +94,11 @@ class Ranks:
             self._results(None)
         return everyone[:, :-1].reshape(self.size, *shape)
 
+    def broadcast(self, values: Tensor, rank: int) -> None:
+        """Overwrite the contiguous `values` with that rank's. They travel as bytes, which every backend takes."""
+        source = rank if self.group is None else dist.get_global_rank(self.group, rank)
+        dist.broadcast(values.view(torch.uint8), source, self.group)
+
     def _report(self, error: Exception) -> None:
         kind = next((kind for kind in (ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
         message = f"rank {self.rank} failed with {type(error).__name__}: {error}"

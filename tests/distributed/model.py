@@ -16,6 +16,38 @@ def denoiser(x, t):
     return _TABLE[(context + torch.arange(x.shape[1])) % len(_TABLE)] * (2 - t[:, None, None])
 
 
+def by_sequence(rows, at):
+    """A `process` that shows a wrong sequence number, or another sequence's tokens."""
+    own = (at.tokens * at.generated)[at.sequence].clamp(min=0).sum(1)
+    return rows + _TABLE[(own + 7 * at.sequence + at.position + at.call) % len(_TABLE)]
+
+
+def cooling(share):
+    return 2 - 2 * share
+
+
+class Cached:
+    """Block-causal, in blocks of 2. It runs only through its cache, which goes by the tokens that it has stored."""
+
+    def __call__(self, x, t):
+        raise AssertionError("the cache was not used")
+
+    def new_cache(self, kind, rows, length):
+        kept = torch.zeros(rows, length, dtype=torch.int64)
+        held = torch.zeros(rows, dtype=torch.int64)
+        columns = torch.arange(length)
+
+        def cache(x, t, positions, span):
+            assert ((positions >= span.start[:, None]) & (positions < span.end[:, None])).all()
+            seen = torch.where(columns < held[span.row].minimum(span.start)[:, None], kept[span.row], x)
+            kept[span.row] = seen
+            held[span.row] = span.start
+            context = (seen.clamp(min=0) * (columns + 1)).cumsum(1).gather(1, (positions | 1).clamp(max=length - 1))
+            return _TABLE[positions] + _TABLE[context % len(_TABLE)] / 2
+
+        return cache
+
+
 def prompts(count):
     """Sequences of several lengths. The fourth has no mask."""
     return [[number % MASK] * (1 + number % 3) + [MASK] * ((number * 5 + 6) % 7) for number in range(count)]

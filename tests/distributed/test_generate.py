@@ -12,7 +12,7 @@ import torch
 
 import mdm_kernels as mk
 from tests.distributed.cluster import LOOPBACK, TIMEOUT, assert_all_raise
-from tests.distributed.model import MASK, denoiser, prompts
+from tests.distributed.model import MASK, Cached, by_sequence, cooling, denoiser, prompts
 
 
 def generate(rank, x, overrides=None, **options):
@@ -23,7 +23,7 @@ def generate(rank, x, overrides=None, **options):
 
 def alone(x, **options):
     torch.manual_seed(100)
-    return mk.generate(denoiser, x, mask_id=MASK, **options)
+    return mk.generate(**{"denoiser": denoiser, "x": x, "mask_id": MASK, **options})
 
 
 def assert_equal(results, expected):
@@ -40,6 +40,12 @@ OPTIONS = {
     "capped": {"seed": 4, "sampler": mk.Ancestral(4), "method": "gumbel", "gumbel_cap": 2.0},
     "confidence": {"seed": 4, "sampler": mk.Confidence(threshold=0.4), "block_length": 3, "guidance": 0.5},
     "temperatures": {"seed": 4, "temperature": torch.linspace(0, 3, 7), "top_k": 5, "exclude": [2]},
+    "stop": {"seed": 4, "stop": [1, 2, 3], "block_length": 2},
+    "process": {"seed": 4, "process": by_sequence},
+    "penalty": {"seed": 4, "process": mk.Penalty(repetition=2.0)},
+    "temperature function": {"seed": 4, "temperature": cooling},
+    "cache": {"seed": 4, "denoiser": Cached(), "cache": True, "block_length": 2, "block_align": "absolute"},
+    "lookahead": {"seed": 4, "lookahead": 3, "method": "gumbel", "process": by_sequence, "stop": [1]},
 }
 
 
@@ -47,6 +53,11 @@ OPTIONS = {
 def test_three_ranks_give_the_result_of_one_process(cluster, options):
     """Catches a seed or a temperature that follows a sequence's place in its rank's share."""
     assert_equal(cluster.results(generate, prompts(7), **options), alone(prompts(7), **options))
+
+
+def test_each_rank_may_pick_its_own_lookahead(cluster):
+    results = cluster.results(generate, prompts(7), seed=4, lookahead="auto")
+    assert_equal([result[:3] for result in results], alone(prompts(7), seed=4)[:3])
 
 
 @pytest.mark.parametrize("count", [0, 1, 2])
@@ -98,6 +109,9 @@ def gives_nan(x, t):
         ({2: {"x": prompts(7)[::-1]}}, ValueError, "x must be the same on every rank"),
         ({1: {"seed": 5}}, ValueError, "seed must be the same on every rank"),
         ({1: {"sampler": mk.Ancestral(2)}}, ValueError, "sampler must be the same on every rank"),
+        ({1: {"stop": [2]}}, ValueError, "stop must be the same on every rank"),
+        ({1: {"temperature": cooling}}, ValueError, "temperature function must be the same on every rank"),
+        ({1: {"split": "states"}}, ValueError, "split must be the same on every rank"),
         ({1: {"check": False}}, ValueError, "check must be the same on every rank"),
     ],
 )

@@ -1,0 +1,175 @@
+"""A denoiser whose calls are shared among ranks. All of them run one loop, and each computes some of its states."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mdm_kernels._core import checks
+from mdm_kernels._decode.caches import Cache, Span, open_cache
+from mdm_kernels._generate import Denoiser, Generation
+from mdm_kernels.distributed._ranks import Ranks
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NO_LOGITS = (0, 0)  # In place of V and the index of a dtype.
+_NEVER = np.iinfo(np.int64).max
+
+
+def _fingerprint(*tensors: Tensor) -> int:
+    return zlib.crc32(b"".join(repr(one.shape).encode() + one.cpu().numpy().tobytes() for one in tensors))
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+class _Lockstep:
+    """Ranks meet in every model call and at the end of a run, always with a message of one shape.
+
+    So a rank that fails anywhere can go to the next meeting, whichever that is for the others, and tell them.
+    """
+
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self._ranks = ranks
+        self._device = device
+        self._is_expected = True  # False once a meeting has failed, since every rank then raises.
+
+    def meet(self, work: Callable[[], tuple[int, int, int]]) -> list[tuple[int, int]]:
+        """`work` gives a fingerprint, which must be the same on every rank, and two numbers for the others."""
+        self._is_expected = False
+        messages = self._ranks.stack(lambda: torch.tensor(work(), device=self._device), (3,), self._device).tolist()
+        for rank, message in enumerate(messages):
+            if message[0] != messages[0][0]:
+                raise RuntimeError(
+                    f"ranks 0 and {rank} have come to different states. With split='states', "
+                    "every rank needs the same kind of denoiser, and a process and a sampler that act alike"
+                )
+        self._is_expected = True
+        return [(int(first), int(second)) for _, first, second in messages]
+
+    def run(self, work: Callable[[], Generation]) -> Generation:
+        try:
+            result = work()
+        except Exception as error:
+            if self._is_expected:
+                self.meet(functools.partial(_raise, error))
+            raise
+        self.meet(lambda: (_fingerprint(result.tokens), *_NO_LOGITS))
+        return result
+
+
+def _checked(logits: Tensor, leading: torch.Size, device: torch.device) -> Tensor:
+    shape = checks.rows("the denoiser's output", logits, device).shape
+    if shape[:-1] != leading:
+        raise ValueError(f"the denoiser's output must have shape [{leading[0]}, {leading[1]}, V], got {list(shape)}")
+    return logits
+
+
+class _Exchange:
+    """One model call. Rank r computes the states [bounds[r], bounds[r + 1]), and every rank gets all their rows."""
+
+    _rows: Tensor  # [distinct, V].
+
+    def __init__(self, ranks: Ranks, x: Tensor, positions: Tensor) -> None:
+        self._ranks = ranks
+        self._positions = positions
+        self._fingerprint = _fingerprint(x, positions)
+        bounds = [-(-len(x) * rank // ranks.size) for rank in range(ranks.size + 1)]
+        self.share = slice(bounds[ranks.rank], bounds[ranks.rank + 1])
+        # A state that needs fewer rows than another is padded with one position, which is sent once.
+        self._is_distinct = positions.diff(prepend=positions[:, :1] - 1) != 0
+        rows_before = [0, *self._is_distinct.sum(1).cumsum(0).tolist()]
+        self._sizes = np.diff([rows_before[bound] for bound in bounds]).tolist()
+        self._mine: Tensor | None = None
+
+    def logits(self, lockstep: _Lockstep, compute: Callable[[slice], Tensor]) -> Tensor:
+        """[b, count, V]. All that can fail on one rank comes before a meeting, the room for the rows included."""
+        formats = lockstep.meet(lambda: self._compute(compute))
+        lockstep.meet(lambda: self._make_room(formats))
+        for rank, part in enumerate(self._rows.split(self._sizes)):
+            if len(part):
+                self._ranks.broadcast(part, rank)
+        return self._rows[self._is_distinct.flatten().cumsum(0).view_as(self._positions) - 1]
+
+    def _compute(self, compute: Callable[[slice], Tensor]) -> tuple[int, int, int]:
+        own = self._positions[self.share]
+        if not len(own):
+            return self._fingerprint, *_NO_LOGITS
+        self._mine = _checked(compute(self.share), own.shape, own.device)[self._is_distinct[self.share]]
+        return self._fingerprint, self._mine.shape[1], _DTYPES.index(self._mine.dtype)
+
+    def _make_room(self, formats: list[tuple[int, int]]) -> tuple[int, int, int]:
+        vocabulary, dtype = formats[0]  # Rank 0 always has a state.
+        for rank, other in enumerate(formats):
+            if other not in (formats[0], _NO_LOGITS):
+                raise ValueError(
+                    f"the denoiser's output must be alike on every rank, but rank 0 has V = {vocabulary:,} in "
+                    f"{_DTYPES[dtype]} and rank {rank} has V = {other[0]:,} in {_DTYPES[other[1]]}"
+                )
+        self._rows = self._positions.new_empty(sum(self._sizes), vocabulary, dtype=_DTYPES[dtype])
+        if self._mine is not None:
+            self._rows.split(self._sizes)[self._ranks.rank].copy_(self._mine)
+        return self._fingerprint, *_NO_LOGITS
+
+
+class _Starts:
+    """A rank's cache misses the calls in which a row went to other ranks. It must still learn of a lowered start."""
+
+    def __init__(self, rows: int) -> None:
+        self._given = np.zeros(rows, np.int64)  # The start that this rank's cache last got.
+        self._lowest = np.full(rows, _NEVER)  # Of all starts since then.
+
+    def share_of(self, span: Span, share: slice) -> Span:
+        np.minimum.at(self._lowest, span.row.numpy(), span.start.numpy())
+        row = span.row[share].numpy()
+        start = np.where(self._lowest[row] < self._given[row], self._lowest[row], span.start[share].numpy())
+        self._given[row] = start
+        self._lowest[row] = _NEVER
+        return Span(span.row[share], torch.from_numpy(start), span.end[share])
+
+
+class SharedDenoiser:
+    """Stands in for this rank's denoiser, inside `run`."""
+
+    def __init__(self, denoiser: Denoiser, ranks: Ranks, device: torch.device, cache: object) -> None:
+        """`cache` is that of `generate`."""
+        self._denoiser = denoiser
+        self._ranks = ranks
+        self._cache = cache
+        self._lockstep = _Lockstep(ranks, device)
+
+    def run(self, work: Callable[[], Generation]) -> Generation:
+        """If `work` raises on any rank, this does on all."""
+        return self._lockstep.run(work)
+
+    def __call__(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.logits_at(x, t, torch.arange(x.shape[1], device=x.device).expand_as(x))
+
+    def logits_at(self, x: Tensor, t: Tensor, positions: Tensor) -> Tensor:
+        exchange = _Exchange(self._ranks, x, positions)
+        return exchange.logits(self._lockstep, lambda share: self._own_logits(x[share], t[share], positions[share]))
+
+    def _own_logits(self, x: Tensor, t: Tensor, positions: Tensor) -> Tensor:
+        logits_at = getattr(self._denoiser, "logits_at", None)
+        if logits_at is not None:
+            return logits_at(x, t, positions)
+        logits = _checked(self._denoiser(x, t), x.shape, x.device)
+        return logits[torch.arange(len(x), device=x.device)[:, None], positions]
+
+    def new_cache(self, kind: str | None, rows: int, length: int) -> Cache | None:
+        """Each rank has its own, which catches up on a row when it next gets one of its states."""
+        own = open_cache(self._denoiser, self._cache, rows, length)
+        if own is None:
+            return None
+        starts = _Starts(rows)
+
+        def cache(x: Tensor, t: Tensor, positions: Tensor, span: Span) -> Tensor:
+            exchange = _Exchange(self._ranks, x, positions)
+            own_span = starts.share_of(span, exchange.share)
+            return exchange.logits(self._lockstep, lambda share: own(x[share], t[share], positions[share], own_span))
+
+        return cache
