@@ -64,11 +64,11 @@ def _load_npy(path: Path) -> dict[str, Tensor]:
     return {"logits": torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))}
 
 
-def from_model(name: str | None, device: torch.device) -> Tensor:
+def from_model(name: str | None, device: torch.device, revision: str | None = None) -> Tensor:
     """What a sampler meets: the rows at every mask while the model writes two sequences of 32 tokens in 8 steps."""
     from mdm_kernels import FirstHitting, generate, models
 
-    model = models.load(name, device=device)
+    model = models.load(name, revision=revision, device=device)
     seen = []
 
     def recording(x: Tensor, t: Tensor) -> Tensor:

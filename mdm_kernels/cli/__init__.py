@@ -13,6 +13,7 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "generate": "write text with a masked diffusion model or a masked language model",
+    "chat": "talk to a diffusion LLM, and watch each reply fill in",
     "train": "train a masked diffusion model on text files",
     "evaluate": "measure generative perplexity and entropy over steps or temperature",
     "audit": "test a sampling function for bias",

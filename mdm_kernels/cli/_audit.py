@@ -16,7 +16,6 @@ from typing import Any
 
 from mdm_kernels.cli import _values
 from mdm_kernels.cli._live_text import harmless, is_terminal
-from mdm_kernels.cli._sampling import _DTYPES
 from mdm_kernels.testing import audit
 from mdm_kernels.testing._audit import MAX_VOCAB_SIZE
 from mdm_kernels.testing._probes import PROBES
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("function", metavar="MODULE:FUNCTION", help="maps a tensor [rows, V] to ids [rows]; or FILE.py:FUNCTION")
     add("--takes", choices=("probs", "logits"), default="probs", help="what the function takes (default: probs)")
     add("--keyword", type=_keyword, action="append", metavar="NAME=VALUE", help="passed to the function; repeatable")
-    add("--dtype", choices=_DTYPES, default="float32", help="of the input (default: float32)")
+    add("--dtype", choices=_values.DTYPES, default="float32", help="of the input (default: float32)")
     add("--device", type=_values.device, default="cpu", help="of the input (default: cpu)")
     widths = "the width of your model's rows; repeatable (default: 151665 and 262144)"
     add("--vocab-size", type=_values.integer(2, MAX_VOCAB_SIZE), action="append", metavar="V", help=widths)
@@ -43,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
     progress = is_terminal(sys.stderr) and importlib.util.find_spec("tqdm") is not None
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the report.
         function = functools.partial(_load(args.function), **dict(args.keyword or ()))
-        report = audit(function, args.takes, probes=args.probe, dtype=_DTYPES[args.dtype], progress=progress, **options)
+        report = audit(
+            function, args.takes, probes=args.probe, dtype=_values.DTYPES[args.dtype], progress=progress, **options
+        )
     if args.format == "json":
         head = {"version": 1, "function": args.function, "dtype": args.dtype, "passed": report.passed}
         print(json.dumps(head | dataclasses.asdict(report), indent=1))

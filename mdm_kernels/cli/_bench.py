@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--distribution", choices=inputs.DISTRIBUTIONS, nargs="+", help="default: zipf")
     add("--logits", type=Path, metavar="FILE", help="your own rows [..., V], from a .npy or .safetensors file")
     add("--model", metavar="NAME", help="the rows that this MDM or masked LM gives while it writes")
+    add("--revision", metavar="NAME", help="a branch, tag or commit of a --model on the hub (default: main)")
     add = parser.add_argument_group("measurement").add_argument
     add("--confidence", action="store_true", help="in place of draws, time a confidence step and a LLaDA step")
     add("--device", type=_values.device, default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
@@ -107,6 +108,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError(f"bench times the cpu and cuda devices, not {args.device}")
     if args.confidence:
         _check_no_draw_flags(args)
+    if args.revision is not None and not args.model:
+        raise ValueError("--revision needs a --model on the hub")
     if args.logits and args.model:
         raise ValueError("--logits and --model contradict each other: pass one of them")
     if (args.logits or args.model) and (args.vocab or args.distribution):
@@ -152,7 +155,8 @@ def _banks(args: argparse.Namespace, device: torch.device) -> Iterator[inputs.Ba
     if args.logits:
         sources = iter([(args.logits.name, inputs.from_file(args.logits))])
     elif args.model:
-        sources = iter([(args.model, inputs.from_model(args.model, device))])
+        label = args.model if args.revision is None else f"{args.model}@{args.revision}"
+        sources = iter([(label, inputs.from_model(args.model, device, args.revision))])
     else:
         vocabularies = args.vocab or [50_257]
         _check_fit(args, max(vocabularies), device)

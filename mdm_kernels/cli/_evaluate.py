@@ -17,8 +17,7 @@ from mdm_kernels._extras import require
 from mdm_kernels.analysis import Scorer, _plots, _sweep
 from mdm_kernels.analysis._sweep import Record, Sweep
 from mdm_kernels.analysis._text_quality import PAPER_SCORER
-from mdm_kernels.cli import _sampling, _values
-from mdm_kernels.cli._generate import _texts
+from mdm_kernels.cli import _model_flags, _prompts, _sampling, _token_flags, _values
 from mdm_kernels.cli._live_text import harmless
 from mdm_kernels.models import TextModel
 
@@ -30,6 +29,7 @@ _DEFAULT_BATCH_SIZE = 16
 _FREE_FLAGS = frozenset(
     {"steps", "temperature", "gumbel_cap", "samples", "batch_size", "device", "backend", "trust_remote_code"}
     | {"method", "out", "plot", "overwrite", "quiet", "prompt", "prompt_file", "encoding", "command"}
+    | {"lookahead", "cache", "sampler_named"}
 )
 
 
@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=_values.seed, default=0, help="default: 0")
     add("--scorer", default=PAPER_SCORER, metavar="NAME", help=f"a causal LM (default: {PAPER_SCORER})")
+    add("--scorer-revision", metavar="NAME", help="a branch, tag or commit of a --scorer on the hub (default: main)")
 
     group = parser.add_argument_group("text")
     add = group.add_mutually_exclusive_group().add_argument
@@ -58,8 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: the same name as --out, as .png)")
     add("--overwrite", action="store_true", help="start afresh, and replace --out")
     add("--quiet", action="store_true", help="print the table alone")
-    _sampling.add_model_arguments(parser)
-    _sampling.add_sampling_arguments(parser, skip=("--steps", "--temperature"))
+    _model_flags.add_arguments(parser)
+    _sampling.add_arguments(parser, skip=("--steps", "--temperature"))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -72,21 +73,22 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace, keys: list[Record], plot: Path) -> None:
-    prompts = _prompts(args)
-    model = _sampling.load_model(args)
-    starts = [_start(model, place, text, args.length) for place, text in prompts]
+    prompts = _prompts.read(args.prompt, args.prompt_file, args.encoding)
+    model = _model_flags.load(args)
+    starts = _prompts.encoded(prompts, lambda text: model.prompt(text, args.length))
     options = [_sampling.generate_options(args, model, **key) for key in keys]
     sweep = Sweep(args.out, _settings(args, model, [text for _, text in prompts]), overwrite=args.overwrite)
     if not all(_is_key(point["key"]) for point in sweep.points):
         raise ValueError(f"{args.out} is damaged: choose another --out, or pass --overwrite to replace it")
-    if args.gumbel_cap is not None:
-        print(f"BIASED sampling: the Gumbel noise is capped at {args.gumbel_cap:g}", file=sys.stderr)
+    _sampling.warn_if_inexact(args)
 
     total = len(keys) * args.samples
     done = sum(min(args.samples, len(sweep.samples(key))) for key in keys)
     with sweep.journaling():
         if done < total:
-            scorer = Scorer.from_pretrained(args.scorer, device=args.device, trust_remote_code=args.trust_remote_code)
+            scorer = Scorer.from_pretrained(
+                args.scorer, revision=args.scorer_revision, device=args.device, trust_remote_code=args.trust_remote_code
+            )
             batch_size = _batch_size(args, starts)
             with _progress_bar(total, done, args.quiet) as bar:
                 for key, keywords in zip(keys, options, strict=True):
@@ -95,7 +97,10 @@ def _evaluate(args: argparse.Namespace, keys: list[Record], plot: Path) -> None:
                         bar.update(len(indices))
     points = sweep.points
     print(_table(points))
-    title = f"{model.name}, {args.sampler.replace('_', ' ')}, scored by {args.scorer}. Bars: 95% intervals."
+    method = _sampling.sampler_name(args, model).replace("_", " ")
+    if _sampling.is_approximate(args):
+        method += f", APPROXIMATE {args.cache} cache"
+    title = f"{model.name}, {method}, scored by {args.scorer}. Bars: 95% intervals."
     _plots.save(_plots.trade_off(*_curves(points), harmless(title)), plot)
     if not args.quiet:
         print(harmless(f"{total - done:,} new samples. Results: {args.out}. Plot: {plot}"), file=sys.stderr)
@@ -133,7 +138,8 @@ def _samples(
     x = [starts[index % len(starts)] for index in indices]
     seeds = [_sampling.sample_seed(args.seed, index) for index in indices]
     result = model.generate(x, seed=torch.tensor(seeds, device=model.device), **keywords)
-    texts = [model.decode(row) for row in result.tokens]
+    rows = zip(result.tokens.tolist(), result.order.tolist(), strict=True)
+    texts = [_token_flags.text_of(args, model, ids, order) for ids, order in rows]
     # A tokenizer may tidy the text where the prompt ends, so the prompt is as much of it as the sample still shows.
     shown = [model.decode(start[start != model.mask_id]) for start in x]
     prompts = [_common_start(text, prompt) for text, prompt in zip(texts, shown, strict=True)]
@@ -150,6 +156,9 @@ def _settings(args: argparse.Namespace, model: TextModel, prompts: list[str]) ->
     # Unset flags are left out, so that a file still resumes when a release adds a flag.
     given = {name: value for name, value in vars(args).items() if value is not None and value is not False}
     given = {name: value for name, value in given.items() if name not in _FREE_FLAGS}
+    given["sampler"] = _sampling.sampler_name(args, model)
+    if _sampling.is_approximate(args):
+        given["cache"] = args.cache
     if "schedule" in given:
         given["schedule"] = repr(given["schedule"])
     digest = hashlib.sha256()  # A folder that was trained further keeps its name.
@@ -162,18 +171,6 @@ def _is_key(key: Record) -> bool:
     if key.keys() != {"steps", "temperature", "gumbel_cap"} or key["temperature"] is None:
         return False
     return all(value is None or (type(value) in (int, float) and 0 <= value < math.inf) for value in key.values())
-
-
-def _prompts(args: argparse.Namespace) -> list[tuple[str, str]]:
-    """Each prompt, after the words that locate it in an error."""
-    return _texts(argparse.Namespace(**vars(args), infill=None, infill_file=None))
-
-
-def _start(model: TextModel, place: str, text: str, length: int | None) -> Tensor:
-    try:
-        return model.prompt(text, length)
-    except ValueError as error:
-        raise ValueError(f"{place}{error}") from None
 
 
 def _plot_path(args: argparse.Namespace) -> Path:

@@ -1,17 +1,18 @@
-"""The model, sampler and draw flags that `generate` and `evaluate` share."""
+"""The sampler and draw flags that `generate`, `chat` and `evaluate` share."""
 
 import argparse
+import dataclasses
+import sys
 from collections.abc import Collection
 from typing import Any
 
-import torch
-
 import mdm_kernels as mk
 from mdm_kernels import models, schedules
-from mdm_kernels.cli import _values
+from mdm_kernels._decode.lookahead.pace import MOST_LANES
+from mdm_kernels.cli import _token_flags, _values
+from mdm_kernels.models._kv_cache import APPROXIMATE_KINDS
 from mdm_kernels.samplers import Sampler
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _SCHEDULES: dict[str, type[schedules.Schedule]] = {
     "linear": schedules.Linear,
     "cosine": schedules.Cosine,
@@ -26,33 +27,26 @@ _SAMPLER_FLAGS = {
     "ancestral": ("times", "remask", "eta"),
     "confidence": ("rank", "threshold", "factor", "entropy_bound", "last", "rank_scores", "round_to"),
 }
+_SAMPLERS = {"first_hitting": mk.FirstHitting, "ancestral": mk.Ancestral, "confidence": mk.Confidence}
+#: Together these say what a confidence step reveals, so a flag for one sets aside all of the model's own.
+_REVEAL_RULE = ("rank", "threshold", "factor", "entropy_bound")
 _PASSED_ON = (
-    *("schedule", "block_length", "guidance", "shift_logits", "scores", "temperature", "top_k", "top_p", "min_p"),
-    *("filter_order", "top_p_boundary", "method", "gumbel_cap", "backend"),
+    *("schedule", "guidance", "scores", "temperature", "top_k", "top_p", "min_p"),
+    *("filter_order", "top_p_boundary", "method", "gumbel_cap", "backend", "lookahead"),
 )
+_EXACT_CACHES = {"auto": None, "exact": True, "off": False}
 _SEED_STRIDE = 0x1E3779B97F4A7C15  # Odd, so that a run's seeds are distinct; large, so that near seeds share none.
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
-    add("--model", metavar="NAME", help="folder or hub name of an MDM or a masked LM (default: the embedded model)")
-    add("--revision", metavar="NAME", help="a branch, tag or commit of a --model on the hub (default: main)")
-    add("--trust-remote-code", action="store_true", help="let a Hugging Face model run its own code")
-    add("--device", type=_values.device, default="cpu", help="such as cuda (default: cpu)")
-    add("--dtype", choices=_DTYPES, default="float32", help="of the network; draws stay exact (default: float32)")
+class _StoreSampler(argparse.Action):
+    """Tells `--sampler first_hitting` from the default, which gives way to a model's own sampler."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        namespace.sampler = value
+        namespace.sampler_named = True
 
 
-def load_model(args: argparse.Namespace) -> models.TextModel:
-    return models.load(
-        args.model,
-        revision=args.revision,
-        device=args.device,
-        dtype=_DTYPES[args.dtype],
-        trust_remote_code=args.trust_remote_code,
-    )
-
-
-def add_sampling_arguments(parser: argparse.ArgumentParser, *, skip: Collection[str] = ()) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, skip: Collection[str] = ()) -> None:
     """`skip` names flags, such as "--steps", that the command defines itself and gives to `generate_options`."""
     count, share, size = _values.integer(1), _values.number(0, 1), _values.number(0)
 
@@ -63,13 +57,25 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, *, skip: Collection[
             group.add_argument(flag, help=text, **details)
 
     group = parser.add_argument_group("sampler")
-    add("--sampler", "default: first_hitting", choices=_SAMPLER_FLAGS, default="first_hitting")
+    default = "default: the model's own, or else first_hitting"
+    add("--sampler", default, choices=_SAMPLER_FLAGS, default="first_hitting", action=_StoreSampler)
+    parser.set_defaults(sampler_named=False)
     add("--steps", "default: one per token; ancestral needs it, or --times", type=count, metavar="N")
     add("--schedule", f"{', '.join(_SCHEDULES)} (default: the model's)", type=_schedule, metavar="NAME[:NUMBERS]")
-    add("--block-length", "fill blocks of this many tokens from left to right", type=count, metavar="N")
+    blocks = "fill blocks of this many tokens from left to right; 0 is no blocks (default: the model's)"
+    add("--block-length", blocks, type=_values.integer(0), metavar="N")
+    align = "count blocks from the first mask or the first position (default: the model's, or else masks)"
+    add("--block-align", align, choices=("masks", "absolute"))
     add("--guidance", "classifier-free guidance scale (default: 0)", type=float, metavar="SCALE")
     add("--shift-logits", "position i takes the logits of i - 1, as in Dream", action="store_true")
+    add("--no-shift-logits", "do not, even if the model's family does", action="store_true")
     add("--scores", "which log-probabilities to report (default: processed)", choices=("processed", "raw"))
+
+    group = parser.add_argument_group("speed")
+    caches = "auto uses an exact one if there is one; prefix and dual are APPROXIMATE (default: auto)"
+    add("--cache", caches, choices=(*_EXACT_CACHES, *APPROXIMATE_KINDS))
+    drafts = "the same tokens in fewer calls, each on up to K states; best with --method gumbel (default: 1)"
+    add("--lookahead", drafts, type=_lookahead, metavar="K|auto")
 
     group = parser.add_argument_group("with --sampler first_hitting")
     add("--solver", "with --steps (default: parallel)", choices=("parallel", "extrapolation", "predictor_corrector"))
@@ -90,15 +96,20 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, *, skip: Collection[
 
     group = parser.add_argument_group("draws")
     add("--temperature", "0 is greedy (default: 1)", type=size, metavar="T")
+    add("--final-temperature", "move to this in a straight line as the masks are revealed", type=size, metavar="T")
+    repetition = "above 1, discourage every token in the sequence, as transformers does (default: 1)"
+    add("--repetition-penalty", repetition, type=_values.number(0, exclusive=True), metavar="R")
+    presence = "subtract this from the logit of each token that was generated (default: 0)"
+    add("--presence-penalty", presence, type=_values.number(-1e6, 1e6), metavar="P")
     add("--top-k", "keep the K likeliest tokens", type=count, metavar="K")
     add("--top-p", "keep the likeliest tokens that hold this share of the mass", type=share, metavar="P")
     add("--min-p", "keep tokens at least P times as likely as the likeliest", type=share, metavar="P")
     add("--filter-order", "default: top_k_first", choices=("top_k_first", "top_p_first"))
     add("--top-p-boundary", "for the token that crosses P (default: keep)", choices=("keep", "drop"))
-    add("--exclude", "never draw this id, or this one token's text; repeatable", action="append", metavar="TOKEN")
     add("--method", "both are exact (default: inverse_cdf)", choices=("inverse_cdf", "gumbel"))
     add("--gumbel-cap", "BIASED on purpose: cap the Gumbel noise, as float32 does at 16.6355", type=size, metavar="M")
     add("--backend", "default: auto", choices=("auto", "cpu", "cuda", "triton", "reference"), default="auto")
+    _token_flags.add_arguments(parser)
 
 
 def generate_options(args: argparse.Namespace, model: models.TextModel, **overrides: Any) -> dict[str, Any]:
@@ -107,9 +118,36 @@ def generate_options(args: argparse.Namespace, model: models.TextModel, **overri
     options = {name: given[name] for name in _PASSED_ON if name in given}
     if "gumbel_cap" in options and options.setdefault("method", "gumbel") != "gumbel":
         raise ValueError("--gumbel-cap truncates Gumbel noise, so it contradicts --method inverse_cdf")
-    options["exclude"] = [_token(model, "--exclude", word) for word in given.get("exclude", ())]
-    options["sampler"] = _sampler(given, model)
-    return options
+    if args.shift_logits and args.no_shift_logits:
+        raise ValueError("--shift-logits contradicts --no-shift-logits")
+    if args.shift_logits or args.no_shift_logits:
+        options["shift_logits"] = args.shift_logits
+    if args.final_temperature is not None:
+        first = given.get("temperature", 1.0)
+        options["temperature"] = lambda revealed: first * (1 - revealed) + args.final_temperature * revealed
+    penalties = {kind: given[f"{kind}_penalty"] for kind in ("repetition", "presence") if f"{kind}_penalty" in given}
+    if penalties:
+        options["process"] = mk.Penalty(**penalties)
+    options["sampler"] = _sampler(sampler_name(args, model), given, model)
+    options |= _blocks(args, model)
+    options["cache"] = _cache(args, model)
+    return options | _token_flags.options(args, model)
+
+
+def sampler_name(args: argparse.Namespace, model: models.TextModel) -> str:
+    own = (name for name, kind in _SAMPLERS.items() if isinstance(model.defaults.get("sampler"), kind))
+    return args.sampler if args.sampler_named else next(own, args.sampler)
+
+
+def is_approximate(args: argparse.Namespace) -> bool:
+    return args.cache in APPROXIMATE_KINDS
+
+
+def warn_if_inexact(args: argparse.Namespace) -> None:
+    if args.gumbel_cap is not None:
+        print(f"BIASED sampling: the Gumbel noise is capped at {args.gumbel_cap:g}", file=sys.stderr)
+    if is_approximate(args):
+        print(f"APPROXIMATE sampling: the {args.cache} cache changes the tokens", file=sys.stderr)
 
 
 def backend_name(args: argparse.Namespace) -> str:
@@ -121,11 +159,31 @@ def sample_seed(seed: int, index: int) -> int:
     return (seed + index * _SEED_STRIDE) % 2**63
 
 
-def _sampler(given: dict[str, Any], model: models.TextModel) -> Sampler:
-    chosen = given["sampler"]
+def _blocks(args: argparse.Namespace, model: models.TextModel) -> dict[str, Any]:
+    length = model.defaults.get("block_length") if args.block_length is None else args.block_length
+    if length:
+        return {"block_length": length, "block_align": args.block_align or model.defaults.get("block_align", "masks")}
+    if args.block_align == "absolute":
+        raise ValueError("--block-align absolute needs a --block-length of 1 or more")
+    return {"block_length": None, "block_align": "masks"}
+
+
+def _cache(args: argparse.Namespace, model: models.TextModel) -> bool | str | None:
+    if args.cache in (None, "auto", "off"):
+        return _EXACT_CACHES.get(args.cache)
+    name = args.cache if is_approximate(args) else None
+    if name and args.lookahead not in (None, 1, "auto"):
+        raise ValueError(f"--lookahead gives exact tokens, so it contradicts the approximate --cache {name}")
+    new_cache = getattr(model.denoiser, "new_cache", None)
+    if new_cache is None or new_cache(name, 1, 1) is None:
+        raise ValueError(f"{model.name} has no {args.cache} cache: leave out --cache")
+    return name or True
+
+
+def _sampler(chosen: str, given: dict[str, Any], model: models.TextModel) -> Sampler:
     for owner, flags in _SAMPLER_FLAGS.items():
         if owner != chosen and (stray := [flag for flag in flags if flag in given]):
-            raise ValueError(f"--{stray[0].replace('_', '-')} needs --sampler {owner}")
+            raise ValueError(f"--{stray[0].replace('_', '-')} needs --sampler {owner}, and the sampler is {chosen}")
     keywords = {flag: given[flag] for flag in ("steps", *_SAMPLER_FLAGS[chosen]) if flag in given}
     if chosen == "first_hitting":
         return mk.FirstHitting(**keywords)
@@ -136,18 +194,22 @@ def _sampler(given: dict[str, Any], model: models.TextModel) -> Sampler:
     if "rank_scores" in keywords:
         keywords["scores"] = keywords.pop("rank_scores")
     if "round_to" in keywords:
-        keywords["round_to"] = _DTYPES[keywords["round_to"]]
-    keywords["last"] = tuple(_token(model, "--last", word) for word in keywords.get("last", ()))
-    return mk.Confidence(**keywords)
+        keywords["round_to"] = _values.DTYPES[keywords["round_to"]]
+    if "last" in keywords:
+        keywords["last"] = tuple(_token_flags.token_id(model, "--last", word) for word in keywords["last"])
+    own = model.defaults.get("sampler")
+    if not isinstance(own, mk.Confidence):
+        return mk.Confidence(**keywords)
+    if not keywords.keys().isdisjoint(_REVEAL_RULE):
+        keywords = dict.fromkeys(_REVEAL_RULE) | keywords
+    return dataclasses.replace(own, **keywords)
 
 
-def _token(model: models.TextModel, flag: str, word: str) -> int:
-    ids = [int(word)] if word.isdecimal() else model.encode(word)
-    if len(ids) != 1:
-        raise ValueError(f"{flag} takes an id or one token's text, and {word!r} is {len(ids)} tokens: {ids}")
-    if ids[0] >= model.vocab_size:
-        raise ValueError(f"{flag} {word} is past the model's last id, {model.vocab_size - 1}")
-    return ids[0]
+def _lookahead(word: str) -> int | str:
+    try:
+        return word if word == "auto" else _values.integer(1, MOST_LANES)(word)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"expected auto or a number from 1 to {MOST_LANES}, got {word!r}") from None
 
 
 def _name(word: str) -> str:

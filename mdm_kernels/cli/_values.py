@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+
 
 def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(word: str) -> int:

@@ -93,6 +93,11 @@ FLAGS = {
     "--block-length 4 --guidance 1.5 --shift-logits": {"block_length": 4, "guidance": 1.5, "shift_logits": True},
     "--temperature 0.5 --scores raw --method gumbel": {"temperature": 0.5, "scores": "raw", "method": "gumbel"},
     "--min-p 0.5 --exclude 3 --exclude 4 --backend reference": {"min_p": 0.5, "exclude": [3, 4]},
+    "--allow 3 4 --allow 5": {"allowed": torch.isin(torch.arange(41), torch.tensor([3, 4, 5]))},
+    "--bias 3=2.5 4=-1": {"bias": torch.tensor([0, 0, 0, 2.5, -1] + [0] * 36)},
+    "--repetition-penalty 3 --presence-penalty 0.5": {"process": mk.Penalty(repetition=3, presence=0.5)},
+    "--temperature 2 --final-temperature 0": {"temperature": lambda revealed: 2 - 2 * revealed},
+    "--block-length 4 --block-align absolute": {"block_length": 4, "block_align": "absolute"},
     "--top-k 9 --top-p 0.3 --filter-order top_p_first --top-p-boundary drop": {
         "top_k": 9,
         "top_p": 0.3,
@@ -112,6 +117,29 @@ def test_flags_mean_what_the_python_keywords_do(capsys, flags):
     assert record["order"] == expected.order[0].tolist()
     assert record["logprobs"][2:] == pytest.approx(expected.logprobs[0, 2:].tolist(), abs=1e-5)
     assert record["logprobs"][2:] != pytest.approx(model.generate(x, seed=seed).logprobs[0, 2:].tolist(), abs=1e-5)
+
+
+def test_a_stop_ends_each_sample_and_the_summary_counts_what_was_done(capsys):
+    words = ["--model", TINY, "--seed", 0, "--samples", 3, "--block-length", 1, "--allow", 3, 4]
+    whole = [record["tokens"] for record in records(capsys, *words)]
+    expected = [tokens[: tokens.index(4) + 1] for tokens in whole]
+    _, out, err = command(capsys, "generate", *words, "--stop", 4)
+    assert out == "\n\n".join(" ".join(map(str, tokens)) for tokens in expected) + "\n"
+    assert f" {sum(map(len, expected))} tokens in {max(map(len, expected))} model calls" in err
+    assert [record["tokens"] for record in records(capsys, *words, "--stop", 4)] == expected
+
+
+@pytest.mark.parametrize("lookahead", [4, "auto"])
+def test_lookahead_keeps_the_text_and_the_summary_has_the_real_calls(capsys, monkeypatch, lookahead):
+    words = ["generate", "--length", 24, "--seed", 0, "--method", "gumbel", "--dtype", "float64"]
+    plain = command(capsys, *words)[1]
+    calls = []
+    logits_at = mk.models.MDM.logits_at
+    monkeypatch.setattr(mk.models.MDM, "logits_at", lambda *arguments: calls.append(1) or logits_at(*arguments))
+    _, out, err = command(capsys, *words, "--lookahead", lookahead)
+    assert out == plain
+    assert f"in {len(calls)} model calls (24 steps)" in err
+    assert len(calls) < 24 or lookahead == "auto"
 
 
 def test_the_cap_is_labelled_as_biased_even_when_quiet(capsys):
@@ -136,6 +164,28 @@ def test_the_cap_is_labelled_as_biased_even_when_quiet(capsys):
         (["--schedule", "polynomial"], "polynomial:2"),
         (["--exclude", "two words"], "one token's text"),
         (["--exclude", 99999], "last id"),
+        (["--allow", "xqzzy"], "--allow takes an id or one token's text"),
+        (["--allow", ""], "0 tokens"),
+        (["--allow"], "at least one"),
+        (["--stop", 99999], "last id"),
+        (["--bias", "xqzzy=1"], "--bias takes an id"),
+        (["--bias", "3"], "A=-2.5"),
+        (["--bias", "3=nan"], "finite number"),
+        (["--bias", "3=1", "3=2"], "both 1 and 2"),
+        (["--allow", 3, "--exclude", 3], "contradicts --exclude"),
+        (["--allow", 3, "--stop", 4], "not among the allowed"),
+        (["--allow", 3, "--bias", "4=1"], "not among the allowed"),
+        (["--model", TINY, "--allow", 40], "never draws"),
+        (["--model", TINY, *(f"--exclude={token}" for token in range(40))], "no token to draw"),
+        (["--standard-residues"], "needs a protein model"),
+        (["--format", "fasta", "--prompt", "And he", "--length", 1], "holds ' '"),
+        (["--block-align", "absolute"], "needs a --block-length"),
+        (["--shift-logits", "--no-shift-logits"], "contradicts"),
+        (["--cache", "exact"], "no exact cache"),
+        (["--cache", "dual", "--lookahead", 4], "contradicts the approximate --cache"),
+        (["--lookahead", 0], "auto or a number"),
+        (["--mask-id", 3], "leave out --mask-id"),
+        (["--repetition-penalty", 0], "--repetition-penalty"),
         (["--temperature", -1], "--temperature"),
         (["--backend", "cuda"], "cuda"),
         (["--model", "./no/such/folder"], "no model folder"),
@@ -161,7 +211,7 @@ def test_a_terminal_sees_the_text_fill_in_and_no_control_code_from_the_prompt(mo
     reader.start()
     with open(terminal, "w", encoding="utf-8") as screen, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", screen)
-        patch.setattr("mdm_kernels.cli._generate._FRAME_SECONDS", 0)
+        patch.setattr("mdm_kernels.cli._display._FRAME_SECONDS", 0)
         patch.setenv("TERM", "xterm")
         status = main(["generate", "--prompt", "\x1b]0;title\x07And", "--length", "5", "--pace", "0", "--seed", "0"])
         print("END", end="", flush=True)

@@ -1,0 +1,60 @@
+"""Messages from standard input: typed on a terminal, or one to a line from a pipe."""
+
+import contextlib
+import importlib
+import io
+import sys
+from collections.abc import Iterator
+
+from mdm_kernels.cli._live_text import is_terminal
+
+
+def messages() -> Iterator[str]:
+    """Until the input ends. Blank ones are skipped."""
+    if isinstance(sys.stdin, io.TextIOWrapper):  # A bad byte spoils its own message, and not the rest.
+        sys.stdin.reconfigure(errors="surrogateescape")
+    lines = _typed() if sys.stdin.isatty() else (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
+    return (line for line in lines if line.strip())
+
+
+def _typed() -> Iterator[str]:
+    if is_terminal(sys.stdout):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # It gives `input` editing and a history.
+    while True:
+        try:
+            message = _line("> ")
+            while message.endswith("\\"):
+                message = f"{message[:-1]}\n{_line('. ')}"
+        except KeyboardInterrupt:
+            print("\n(Ctrl-D leaves)", file=sys.stderr)
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        else:
+            yield message
+
+
+def _line(prompt: str) -> str:
+    if sys.stdout.isatty():
+        return input(prompt)
+    print(prompt, end="", file=sys.stderr, flush=True)  # A pipe gets the replies alone.
+    return input()
+
+
+@contextlib.contextmanager
+def no_echo() -> Iterator[None]:
+    """Keys that are typed ahead wait unseen. Their echo would move the cursor under text that is being redrawn."""
+    if sys.platform == "win32" or not sys.stdin.isatty():  # Windows echoes only while a line is being read.
+        yield
+        return
+    import termios
+
+    before = termios.tcgetattr(sys.stdin)
+    silent = list(before)
+    silent[3] &= ~termios.ECHO  # The local modes.
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
