@@ -63,7 +63,7 @@ def open_checkpoint(source: Source, given: Overrides, device: torch.device | str
     if abilities.is_causal:
         raise ValueError(f"{source.name} stays causal under any attention mask, so a mask cannot see the text after it")
     if facts.block_size and abilities.mask_form is None:
-        raise ValueError(f"{source.name} cannot attend in blocks: its code obeys no attention mask of [B, 1, L, L]")
+        raise ValueError(f"{source.name} cannot attend in blocks: it cannot be given a mask of [B, 1, L, L]")
     return Opened(DiffusionLM(model, tokenizer, facts, abilities), source.config, stand_in)
 
 

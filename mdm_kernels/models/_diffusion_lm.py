@@ -149,5 +149,5 @@ class DiffusionLM(nn.Module):
             visible = torch.ones(1, 1, 1, stretch.key_count, dtype=torch.bool, device=stretch.tokens.device)
         form = self._abilities.mask_form or "additive"
         inputs = _steering.inputs(self.model, form, stretch.tokens, stretch.places, visible)
-        inputs |= _steering.with_cache(stretch.with_stored) | _cache_keywords(self.model, self.facts)
+        inputs |= _steering.with_cache(self.model, stretch.with_stored) | _cache_keywords(self.model, self.facts)
         return self._logits(inputs, stretch.asked)

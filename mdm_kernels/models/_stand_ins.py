@@ -15,8 +15,10 @@ _ABOUT_CODE = ("model_type", "architectures", "auto_map", "attn_implementation",
 #: LLaDA's code has many switches. Set like this, as in the published models, it is Llama.
 _LLADA_SETTINGS = {"block_type": "llama", "activation_type": "silu", "layer_norm_type": "rms", "rope": True}
 _LLADA_SETTINGS |= {"weight_tying": False, "include_bias": False}
-_LLADA_OFF = ("alibi", "attention_layer_norm", "bias_for_layer_norm", "include_qkv_bias", "input_emb_norm")
-_LLADA_OFF += ("multi_query_attention", "scale_logits", "clip_qkv")
+_LLADA_OFF = (
+    *("alibi", "attention_layer_norm", "bias_for_layer_norm", "clip_qkv", "include_qkv_bias", "input_emb_norm"),
+    *("multi_query_attention", "scale_logits"),
+)
 _LLADA_SIZES = {
     "d_model": "hidden_size",
     "mlp_hidden_size": "intermediate_size",

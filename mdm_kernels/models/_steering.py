@@ -4,6 +4,7 @@ Copies of one family's code differ in this, and a mask in the wrong form is misr
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -33,9 +34,14 @@ def without_cache(model: Any) -> dict[str, Any]:
     return {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
 
 
-def with_cache(merge: Merge) -> dict[str, Any]:
+def with_cache(model: Any, merge: Merge) -> dict[str, Any]:
     """The keywords that send each layer's keys and values through `merge`."""
-    return {"past_key_values": _merging_cache_class()(merge), "use_cache": True}
+    return {_cache_keyword(model): _merging_cache_class()(merge), "use_cache": True}
+
+
+def _cache_keyword(model: Any) -> str:
+    """Recent releases of transformers have renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 @functools.cache
@@ -56,6 +62,9 @@ def _merging_cache_class() -> Any:
 @torch.no_grad()
 def mask_form(model: Any, first_id: int, second_id: int) -> MaskForm | None:
     """The form of mask under which a token sees a later one that is shown, and not one that is hidden."""
+    encoders = require("transformers.models.auto.modeling_auto", "hf").MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if type(model).__name__ in encoders.values():
+        return None  # Ours would replace what four tokens do not show: ModernBERT's windows, or RoBERTa's positions.
     ids = _probe_ids(model, first_id, second_id)
     places = torch.arange(4, device=model.device)
     visible = (places < 3) | (places[:, None] == 3)
@@ -81,7 +90,7 @@ def takes_cache(model: Any, form: MaskForm, keywords: Mapping[str, Any], first_i
         return stored.setdefault(layer, (key, value))
 
     def last_logits(start: int) -> Tensor:
-        given = inputs(model, form, ids[:, start:], places[start:], visible) | with_cache(merge)
+        given = inputs(model, form, ids[:, start:], places[start:], visible) | with_cache(model, merge)
         return model(**given, **keywords).logits[:, -1].float()
 
     try:

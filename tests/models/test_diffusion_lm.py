@@ -8,7 +8,7 @@ import torch
 
 import mdm_kernels as mk
 from mdm_kernels.models import load
-from tests.models import families
+from tests.models import families, test_masked_lm
 from tests.models.families import END, EOS, MASK, checkpoint, edit_config, network, plain_logits, with_own_code
 
 pytestmark = pytest.mark.usefixtures("own_modules")
@@ -17,9 +17,9 @@ BLOCK_SIZES = {"llada": 0, "dream": 0, "sdar": 4, "tiny-diffusion-mdlm": 0, "tin
 TEXT = [*range(40, 75), MASK, 7, MASK]
 #: Forward passes that take a mask as each family's own code does.
 BOOL_MASK = """
-    def forward(self, input_ids, attention_mask, store_kv=False, past_key_values=None, **options):
+    def forward(self, input_ids, attention_mask, store_kv=False, cache=None, **options):
         mask = attention_mask.bool().to(self.dtype).log()
-        return super().forward(input_ids, mask, past_key_values=past_key_values if store_kv else None, **options)
+        return super().forward(input_ids, mask, cache=cache if store_kv else None, **options)
 """
 NO_MASK = """
     def forward(self, input_ids, attention_mask=None, use_cache=False):
@@ -60,8 +60,18 @@ def test_a_family_loads_with_none_of_its_code_and_attends_as_it_should(tmp_path,
     ("name", "expected"),
     [
         ("llada", {"block_length": 32, "stop": (EOS,)}),
-        ("dream", {"block_length": None, "shift_logits": True, "sampler": mk.Confidence(rank="entropy")}),
-        ("sdar", {"block_length": 4, "block_align": "absolute", "sampler": mk.Confidence(threshold=0.85)}),
+        (
+            "dream",
+            {"block_length": None, "shift_logits": True, "sampler": mk.Confidence(rank="entropy", scores="processed")},
+        ),
+        (
+            "sdar",
+            {
+                "block_length": 4,
+                "block_align": "absolute",
+                "sampler": mk.Confidence(threshold=0.85, scores="processed"),
+            },
+        ),
         ("tiny-diffusion-mdlm", {"block_length": 128}),
         ("tiny-diffusion-bd3lm", {"block_length": 32, "block_align": "absolute"}),
     ],
@@ -142,6 +152,16 @@ def test_own_code_runs_only_when_trusted_and_gets_the_mask_that_it_obeys(tmp_pat
             load(folder, mask_id=MASK, **refusal)
     assert not (folder / "ran").exists()
     assert_logits_are_plain(load(folder, mask_id=MASK, trust_remote_code=True), network("Qwen3"), block_size)
+
+
+@pytest.mark.parametrize("architecture", ["ModernBertForMaskedLM", "RobertaForMaskedLM"])
+@torch.no_grad()
+def test_dllms_encoders_keep_their_own_windows_and_positions_and_get_no_frame(tmp_path, architecture):
+    shape = {"vocab_size": 272, "max_position_embeddings": 64, "num_hidden_layers": 2, "local_attention": 8}
+    plain = test_masked_lm.network(architecture, **shape).eval()
+    model = load(families.save(tmp_path, plain), family="dllm-mdlm", mask_id=MASK)
+    logits = model.denoiser(torch.tensor([[-1, *TEXT], [7, *TEXT]]))[0, 1:]
+    torch.testing.assert_close(logits, plain(torch.tensor([TEXT])).logits[0], atol=1e-4, rtol=1e-4)
 
 
 def test_code_that_loads_itself_as_dreams_does_still_has_its_weights_checked(tmp_path):
