@@ -91,7 +91,7 @@ struct Draw {
   Law law;
   RngKeys keys;
   Request request;
-  int64_t* tokens = nullptr;  // [size].
+  int64_t* tokens = nullptr;  // [size]. On the CPU it may be null, as may the table, if there is a canvas.
   double* table = nullptr;    // [RowStats::kCount, size], or null with no scores.
 
   // The rest are for an entry that is not skipped.
@@ -115,7 +115,7 @@ struct Draw {
 
   // The final result of any entry. The token is -1 if it is skipped or invalid.
   MDM_INLINE void write(int64_t n, int64_t token, const RowStats& stats) const {
-    tokens[n] = token;
+    if (tokens) tokens[n] = token;
     if (table) stats.store(table, rows.size, n);
     if (request.canvas.tokens && rows.place(n) >= 0) {
       request.canvas.write(rows.place(n), token, request.scores == Scores::kNone ? 0 : stats.logprob);

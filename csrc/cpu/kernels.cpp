@@ -77,11 +77,26 @@ void finish_row(const Job& job, int64_t n, double* scratch, Tally& tally) {
   job.write(n, token, stats);
 }
 
+// A step's rows lie far apart, as do their keys and their places on the canvas. With short rows, waiting for each
+// would be most of the time.
+MDM_INLINE void prefetch_entry(const Job& job, int64_t n) {
+  const int64_t place = job.rows.place(n);
+  if (place < 0) return;
+  const char* const row = job.rows.data(n);
+  const int bytes = job.rows.token_stride == 1 ? job.rows.vocabulary * element_bytes(job.rows.format) : 1;
+  for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte);
+  const Canvas& canvas = job.request.canvas;
+  const void* const tables[] = {job.keys.ids, canvas.tokens, canvas.logprobs, canvas.order};
+  for (const void* table : tables)
+    if (table) __builtin_prefetch(static_cast<const int64_t*>(table) + place);
+}
+
 void finish_short_rows(const Job& job, const int64_t* entries, int count, double* scratch, Tally& tally) {
   int tokens[ShortRows::kMostRows];
-  ShortRows::draw(job, entries, count, tokens);
+  RowStats stats[ShortRows::kMostRows];
+  ShortRows::draw(job, entries, count, tokens, stats);
   for (int i = 0; i < count; ++i) {
-    tokens[i] >= 0 ? job.write(entries[i], tokens[i], {}) : finish_row(job, entries[i], scratch, tally);
+    tokens[i] >= 0 ? job.write(entries[i], tokens[i], stats[i]) : finish_row(job, entries[i], scratch, tally);
   }
 }
 
@@ -95,6 +110,8 @@ Tally draw_rows(const Job& job, int64_t begin, int64_t end, double* scratch) {
   int64_t waiting[ShortRows::kMostRows];
   int count = 0;
   for (int64_t n = begin; n < end; ++n) {
+    if (are_short && job.rows.places && n + 2 * ShortRows::kMostRows < end)
+      prefetch_entry(job, n + 2 * ShortRows::kMostRows);
     if (job.rows.place(n) < 0) {
       job.write(n, kInvalid, {});
     } else if (are_short) {

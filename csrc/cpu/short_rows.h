@@ -1,5 +1,5 @@
-// Plain draws from small vocabularies, such as proteins' and DNA's. One such row is too short to fill the vector units,
-// so each lane takes a row of its own. It is all float64, and there is no branch on the data.
+// Unfiltered draws from small vocabularies, such as proteins' and DNA's. One such row is too short to fill the vector
+// units, so each lane takes a row of its own. It is all float64, and there is no branch on the data.
 #pragma once
 
 #include "cpu/exponential.h"
@@ -15,30 +15,41 @@ class ShortRows {
 
   static MDM_INLINE bool suit(const Job& job) {
     const Law& law = job.law;
-    if (job.rows.vocabulary > kMostTokens || job.request.scores != Scores::kNone) return false;
+    if (job.rows.vocabulary > kMostTokens) return false;
+    if (job.request.scores == Scores::kRaw && !law.temperature.is(1)) return false;  // It would need other weights.
     if (law.filtered() || law.temperature.values || law.allowed.flags) return false;
     const Tempering tempering(law.weights, law.temperature.value);
     return law.weights ? tempering.linear : tempering.has_inverse();
   }
 
   // Finds the tokens of up to kMostRows entries, none of them skipped. A close race is left as kUncertain.
-  static void draw(const Job& job, const int64_t* numbers, int count, int* found) {
+  static void draw(const Job& job, const int64_t* numbers, int count, int* found, RowStats* stats) {
     ShortRows rows(job);
     for (int lane = 0; lane < kMostRows; ++lane) rows.numbers_[lane] = numbers[lane < count ? lane : 0];
     rows.read();
     rows.weigh();
+    const bool scored = job.request.scores != Scores::kNone;
+    const Sums sums = scored ? rows.sum_all_but_top() : Sums{};
     const Integers tokens = job.law.gumbel ? rows.race() : rows.invert_cdf();
-    for (int lane = 0; lane < count; ++lane) found[lane] = rows.valid_[lane] ? tokens[lane] : kInvalid;
+    for (int lane = 0; lane < count; ++lane) {
+      found[lane] = rows.valid_[lane] ? tokens[lane] : kInvalid;
+      if (scored && found[lane] >= 0) stats[lane] = rows.measures(sums, lane, found[lane]).stats();
+    }
   }
 
  private:
   using Integers = decltype(Doubles{} < Doubles{});
 
+  struct Sums {
+    Integers argmax;
+    Doubles rest, moment, second;
+  };
+
   const Job& job_;
   const int size_;
   const Doubles nothing_;
   int64_t numbers_[kMostRows];
-  Doubles columns_[kMostTokens + kBatch], top_;
+  Doubles values_[kMostTokens + kBatch], weights_[kMostTokens + kBatch], top_;
   Integers valid_;
 
   MDM_INLINE explicit ShortRows(const Job& job)
@@ -52,15 +63,15 @@ class ShortRows {
       for (int lane = 0; lane < kMostRows; ++lane) starts[lane] = rows.data(numbers_[lane]);
       for (int i = 0; i < size_; ++i)
         for_batch<kMostRows>(
-            [&](int lane) { columns_[i][lane] = upcast(load_as<decltype(stored)>(starts[lane] + i * stride)); });
+            [&](int lane) { values_[i][lane] = upcast(load_as<decltype(stored)>(starts[lane] + i * stride)); });
     });
     Doubles faults = {}, top = nothing_;
     for (int i = 0; i < size_; ++i) {
-      if (job_.law.negatives_are_zero) columns_[i] = columns_[i] < 0 ? nothing_ : columns_[i];
-      faults += (columns_[i] >= nothing_) & (columns_[i] < kInfinity) ? Doubles{} : splat(1.0);
+      if (job_.law.negatives_are_zero) values_[i] = values_[i] < 0 ? nothing_ : values_[i];
+      faults += (values_[i] >= nothing_) & (values_[i] < kInfinity) ? Doubles{} : splat(1.0);
     }
-    for (int e = 0; e < job_.law.exclude.count; ++e) columns_[job_.law.exclude[e]] = nothing_;
-    for (int i = 0; i < size_; ++i) top = larger(top, columns_[i]);
+    for (int e = 0; e < job_.law.exclude.count; ++e) values_[job_.law.exclude[e]] = nothing_;
+    for (int i = 0; i < size_; ++i) top = larger(top, values_[i]);
     top_ = top, valid_ = (faults == 0) & (top > nothing_);
   }
 
@@ -68,18 +79,45 @@ class ShortRows {
     if (job_.law.weights) {
       Doubles scale;
       for (int lane = 0; lane < kMostRows; ++lane) scale[lane] = Tempering::scale(top_[lane]);
-      for (int i = 0; i < size_; ++i) columns_[i] *= scale;
+      for (int i = 0; i < size_; ++i) weights_[i] = values_[i] * scale;
       return;
     }
     constexpr int kTogether = kBatch == 8 ? 6 : 4;
     const double inverse = 1 / job_.law.temperature.value;
-    for_batch<kTogether>([&](int k) { columns_[size_ + k] = nothing_; });
+    for_batch<kTogether>([&](int k) { values_[size_ + k] = nothing_; });
     for (int i = 0; i < size_; i += kTogether) {
       Doubles gaps[kTogether], weights[kTogether];
-      for_batch<kTogether>([&](int k) { gaps[k] = (columns_[i + k] - top_) * inverse; });
+      for_batch<kTogether>([&](int k) { gaps[k] = (values_[i + k] - top_) * inverse; });
       exp64(gaps, weights);
-      for_batch<kTogether>([&](int k) { columns_[i + k] = weights[k]; });
+      for_batch<kTogether>([&](int k) { weights_[i + k] = weights[k]; });
     }
+  }
+
+  MDM_INLINE Sums sum_all_but_top() const {
+    const double inverse = 1 / job_.law.temperature.value;
+    Sums sums = {Integers{} - 1, {}, {}, nothing_};
+    for (int i = 0; i < size_; ++i) {
+      const Integers is_top = (sums.argmax < 0) & (values_[i] == top_);
+      const Doubles weight = is_top ? Doubles{} : weights_[i];
+      sums.argmax = is_top ? Integers{} + i : sums.argmax;
+      sums.rest += weight;
+      sums.moment += weight > 0 ? weight * ((values_[i] - top_) * inverse) : Doubles{};
+      sums.second = larger(sums.second, is_top ? nothing_ : values_[i]);
+    }
+    return sums;
+  }
+
+  MDM_INLINE Measures measures(const Sums& sums, int lane, int token) const {
+    const double temperature = job_.law.temperature.value, top = top_[lane];
+    const auto gap = [&](double value) { return (value - top) * (1 / temperature); };
+    const int given = job_.given(numbers_[lane]);
+    Measures measures = {static_cast<int>(sums.argmax[lane]), top / temperature};
+    measures.rest = sums.rest[lane];
+    measures.moment = sums.moment[lane];
+    measures.second_gap = gap(sums.second[lane]);
+    measures.token_gap = gap(values_[token][lane]);
+    if (given >= 0) measures.given_gap = gap(values_[given][lane]);
+    return measures;
   }
 
   MDM_INLINE Integers invert_cdf() {
@@ -89,10 +127,10 @@ class ShortRows {
       u[lane] = is_spare ? 0 : job_.uniform(numbers_[lane]);
     }
     valid_ &= (u >= 0) & (u < 1);
-    for (int i = 0; i < size_; ++i) columns_[i] = mass += columns_[i];
+    for (int i = 0; i < size_; ++i) weights_[i] = mass += weights_[i];
     const Doubles target = u * mass;
     Integers tokens = {};
-    for (int i = 0; i < size_; ++i) tokens -= columns_[i] <= target;
+    for (int i = 0; i < size_; ++i) tokens -= weights_[i] <= target;
     return tokens;
   }
 
@@ -121,10 +159,10 @@ class ShortRows {
       const Doubles v = (Doubles((leads[i / 4] >> 16 * (i % 4) & 0xffff) | 0x4330000000000000) - 0x1p52) * 0x1p-16;
       const Doubles s = v / (2 - v), square = s * s;
       const Doubles least_e = s * multiply_add(square, multiply_add(square, splat(0.4), splat(2.0 / 3)), splat(2.0));
-      const Doubles most = columns_[i] / (least_e + (floor + 0x1p-70));
+      const Doubles most = weights_[i] / (least_e + (floor + 0x1p-70));
       const Integers leading = most > best;
       second = leading ? best : larger(second, most);
-      best = leading ? most : best, best_v = leading ? v : best_v, best_weight = leading ? columns_[i] : best_weight;
+      best = leading ? most : best, best_v = leading ? v : best_v, best_weight = leading ? weights_[i] : best_weight;
       tokens = leading ? Integers{} + i : tokens;
     }
     const Doubles most_e = floor - log64(1 - 0x1p-16 - best_v);

@@ -42,7 +42,7 @@ def home(backend: Backend, device: torch.device) -> torch.device:
 
 def random_words(backend: Backend, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:
     """int64 [..., 4]: the words at `indices`, which has an entry for each of the first places."""
-    if indices.numel() == 0:
+    if not indices.numel():
         return indices.new_empty(*indices.shape, 4)
     return backend.random_words(keys, purpose, indices.reshape(-1).contiguous()).view(*indices.shape, 4)
 
@@ -50,7 +50,7 @@ def random_words(backend: Backend, keys: RngKeys, purpose: Purpose, indices: Ten
 class Drawer:
     """It is made once for an op, or once for a whole run, for logits with the vocabulary and device of `logits`."""
 
-    __slots__ = ("_bias", "_in_place", "backend", "check", "law")
+    __slots__ = ("_bias", "_in_place", "_is_queued", "backend", "check", "law")
 
     def __init__(self, backend: Backend, settings: Settings, logits: Tensor, mask_id: int | None = None) -> None:
         vocabulary = logits.shape[-1]
@@ -58,7 +58,8 @@ class Drawer:
         self.law = fitted(settings.law, vocabulary, mask_id)
         self.check = settings.check
         self._bias = None if settings.bias is None else sources.biased(settings.bias, vocabulary)
-        self._in_place = self._bias is None and (logits.is_cpu or not backend.runs_on_host)
+        self._is_queued = not backend.runs_on_host
+        self._in_place = self._bias is None and (self._is_queued or logits.is_cpu)
 
     def _reads_in_place(self, source: Source) -> bool:
         return self._in_place and type(source) is Rows
@@ -74,6 +75,13 @@ class Drawer:
             failed = drawn.tokens < 0 if places is None else (drawn.tokens < 0) & (places.view(-1) >= 0)
             self._report(source, _wait_for(failed).nonzero()[0], name, request.uniforms)
         return drawn
+
+    def reveal(self, source: Source, keys: RngKeys, request: Request, name: Namer | None = None) -> None:
+        """`draw`, for a caller that wants only what goes on the canvas."""
+        if not (self._in_place and type(source) is Rows and source.size) or (self.check and self._is_queued):
+            self.draw(source, keys, request, name)
+        elif not self.backend.reveal(source, self.law, keys, request) and not self._is_queued:
+            self.draw(source, keys, TOKENS_ONLY, name)  # Only now is it worth knowing which row was invalid.
 
     def draw_unchecked(self, source: Source, law: Law, keys: RngKeys, request: Request) -> Drawn:
         return self._over_rows(source, request, lambda rows, part: self.backend.draw(rows, law, keys, part))

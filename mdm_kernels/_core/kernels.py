@@ -7,7 +7,7 @@ the backend's device and, apart from the logits and `Law.allowed`, contiguous.
 import abc
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,15 @@ from torch import Tensor
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.rng import Purpose, RngKeys
+
+
+class RunIds(tuple[int, ...]):
+    """Sorted ids that serve a whole run, as `Law.exclude` or `Rule.last`. A backend converts and uploads them once.
+
+    An op may keep nothing on a GPU between calls: torch.compile's CUDA graphs refuse a tensor that outlives its call.
+    """
+
+    converted: Any = None
 
 
 class Rows(NamedTuple):
@@ -193,6 +202,10 @@ class Backend(abc.ABC):
         Tokens are always float64's. Statistics are within 1e-5. The log-probability, the entropy and the margin's
         deficit are also within 3e-5 of their own size, plus 1e-300.
         """
+
+    def reveal(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> bool:
+        """`draw`, for a caller that wants only what goes on the canvas. Returns `all_valid`."""
+        return self.draw(rows, law, keys, request).all_valid
 
     @abc.abstractmethod
     def select(

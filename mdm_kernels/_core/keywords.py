@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from mdm_kernels._core import checks, devices
 from mdm_kernels._core.limits import MAX_ROWS
@@ -71,6 +72,8 @@ class Numbers(Keyword):
         return (values > 0 if self.positive else values >= 0) & (values <= self.high) & (values < math.inf)
 
     def parse(self, value: Any, leading: Sequence[int], device: torch.device) -> float | PerRow:
+        if type(value) is float and 0 < value < self.high and not is_compiling():
+            return value  # The usual case, in the fewest steps.
         if type(value) is not float and type(value) is not int:
             if value is None:
                 return self.off

@@ -24,7 +24,8 @@ class Blocks:
     def __init__(self, exists: Array, labels: Array) -> None:
         """A new block starts wherever `labels` changes."""
         batch, width = exists.shape
-        opens = (np.diff(labels, axis=1, prepend=-1) != 0) & exists
+        opens = exists.copy()
+        opens[:, 1:] &= labels[:, 1:] != labels[:, :-1]
         index = np.maximum(opens.cumsum(1) - 1, 0)
         most = int(index.max(initial=0)) + 1
         numbers = np.arange(batch)[:, None] * most + index
@@ -73,14 +74,16 @@ class Blocks:
 
     def calls(self, steps: Tensor) -> Tensor:
         """The model call of each sequence's j-th reveal, from its step within its block. Empty steps get no call."""
-        moves_on = (steps.diff(dim=1) != 0) | (self.index.diff(dim=1) != 0)
-        return torch.nn.functional.pad(moves_on.cumsum(1), (1, 0)).masked_fill(~self.exists, -1)
+        own, index = steps.numpy(), self.index.numpy()
+        calls = np.zeros(index.shape, dtype=np.int64)
+        calls[:, 1:] = ((own[:, 1:] != own[:, :-1]) | (index[:, 1:] != index[:, :-1])).cumsum(1)
+        return torch.from_numpy(np.where(self.exists.numpy(), calls, -1))
 
 
 def blocks_of_masks(places: Array, length: int | None) -> Blocks:
     """Every `length` slots. `places` is as in `State`."""
     width = places.shape[1]
-    return Blocks(places >= 0, np.broadcast_to(np.arange(width) // (length or max(1, width)), places.shape))
+    return Blocks(places >= 0, np.arange(width)[None] // (length or max(1, width)))
 
 
 def absolute_blocks(places: Array, is_padding: Array, length: int) -> Blocks:

@@ -79,11 +79,11 @@ class ModelCaller:
         elif sequences is None and not self.model.shift_logits:
             picks = None
         else:
-            picks = self._columns.take(places).add_(self._starts[: len(places)])
+            picks = self._columns.take(places).add_(self._starts[: places.shape[0]])
         rows = Rows(logits, places.numel(), places, picks)
         if not guidance:
             return rows
-        return sources.followed_by(rows, sources.guided(logits, len(places) * logits.shape[1], guidance))
+        return sources.followed_by(rows, sources.guided(logits, places.shape[0] * logits.shape[1], guidance))
 
     def _run_model(self, x: Tensor, t: Tensor, positions: Tensor | None, progress: Progress | None) -> Tensor:
         if not self._is_home:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rules, sources
 from mdm_kernels._core.drawer import Drawer
-from mdm_kernels._core.kernels import Backend, Request, Rows, Rule, Scores, Selected, Window
+from mdm_kernels._core.kernels import Backend, Request, Rows, Rule, RunIds, Scores, Selected, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.law import check_mask_id
 from mdm_kernels._core.options import Settings, settings_on_host
@@ -53,7 +53,7 @@ class Decoder:
         self.state = state
         self.caller = caller
         self.backend = backend
-        self.settings = settings_on_host(settings) if backend.runs_on_host else settings
+        self.settings = settings if state.home == state.device else settings_on_host(settings)
         self.keys = keys
         self.options = options
         #: Whether a `Call` must have its `progress`.
@@ -91,6 +91,8 @@ class Decoder:
             check_mask_id(self.state.mask_id, self._vocabulary)
         # `ask` adds the bias, so that it comes before any arithmetic of the user's or a sampler's.
         self.drawer = Drawer(self.backend, self.settings._replace(bias=None), logits, self.state.mask_id)
+        if self.drawer.law.exclude:
+            self.drawer.law = self.drawer.law._replace(exclude=RunIds(self.drawer.law.exclude))
 
     def _set_temperature(self, schedule: Callable[[float], float], progress: Progress) -> None:
         """Always one for each sequence, so that a sequence takes the same path through the kernels in any batch."""
@@ -116,12 +118,13 @@ class Decoder:
 
     def reveal(self, source: Source, keys: RngKeys) -> None:
         """Draw and write every entry that is not skipped."""
-        self.drawer.draw(source, keys, Request(self._recorded, self.state.canvas()), self.state.name)
+        self.drawer.reveal(source, keys, Request(self._recorded, self.state.canvas()), self.state.name)
 
     def select(self, source: Source, keys: RngKeys, rule: Rule, window: Window) -> Selected:
         """Draw the entries that are masked, and write the best."""
         if self._rules is None or self._rules[0] is not rule:
-            self._rules = (rule, rules.fitted_rule(rule, self.drawer.law, self._vocabulary))
+            fitted = rules.fitted_rule(rule, self.drawer.law, self._vocabulary)
+            self._rules = (rule, fitted._replace(last=RunIds(fitted.last)) if fitted.last else fitted)
         request = Request(self._recorded, self.state.canvas())
         return self.drawer.select(source, keys, request, self._rules[1], window, self.state.name)
 

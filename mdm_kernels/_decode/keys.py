@@ -18,12 +18,13 @@ from mdm_kernels.backends import _registry
 
 def _host_backend(settings: Settings) -> Backend:
     """Plans are made on the CPU, wherever the logits are."""
-    return _registry.select("reference" if settings.backend == "reference" else _registry.available(CPU)[0], CPU)
+    is_reference = settings.backend == "reference" or _registry.problem("cpu", CPU) is not None
+    return _registry.select("reference" if is_reference else "cpu", CPU)
 
 
 def _derived_seeds(backend: Backend, keys: RngKeys, batch: int, index: int) -> Tensor:
-    words = random_words(backend, keys, Purpose.SEQUENCE_SEED, torch.full((batch,), index, device=CPU))
-    return words[:, 0] << 32 | words[:, 1]
+    words = random_words(backend, keys, Purpose.SEQUENCE_SEED, torch.from_numpy(np.full(batch, index))).numpy()
+    return torch.from_numpy(words[:, 0] << 32 | words[:, 1])
 
 
 def sequence_seeds(settings: Settings, batch: int) -> Tensor:
@@ -38,11 +39,11 @@ class SlotKeys:
     def __init__(self, settings: Settings, state: State) -> None:
         batch, width = state.places.shape
         self._backend = _host_backend(settings)
-        self._width = max(1, width)
+        width = max(1, width)
         # The caller's offset goes into the seeds, which leaves the counter's offset free to number the calls.
         given = RngKeys(PerRow(sequence_seeds(settings, batch), 1), on_host(settings.keys.offset))
-        self._host_seeds = PerRow(_derived_seeds(self._backend, given, batch, index=1), self._width)
-        self._seeds = PerRow(devices.upload(self._host_seeds.values, state.home), self._width)
+        self._host_seeds = PerRow(_derived_seeds(self._backend, given, batch, index=1), width)
+        self._seeds = PerRow(devices.upload(self._host_seeds.values, state.home), width)
 
         ids = np.zeros(state.tokens.numel(), dtype=np.int64)
         ids[state.places[state.masked]] = np.flatnonzero(state.masked)
@@ -53,8 +54,7 @@ class SlotKeys:
         """For the draws from one model call. The next MAX_STEPS - 1 offsets are for more tries on its output."""
         return RngKeys(self._seeds, call * MAX_STEPS, self.ids)
 
-    def uniforms(self, sequences: Tensor, slots: Tensor, indices: Tensor) -> Tensor:
-        """For samplers' own choices, on the CPU. The three broadcast."""
-        ids, indices = torch.broadcast_tensors(sequences * self._width + slots, indices)
-        keys = RngKeys(self._host_seeds, 0, ids.reshape(-1).contiguous())
+    def uniforms(self, indices: Tensor, ids: Tensor | None = None) -> Tensor:
+        """For samplers' own choices, on the CPU: one for each slot, [B, M], or for each of `ids`."""
+        keys = RngKeys(self._host_seeds, 0, None if ids is None else ids.reshape(-1).contiguous())
         return rng.uniform(random_words(self._backend, keys, Purpose.TIME, indices))

@@ -25,26 +25,15 @@ def follow(decoder: Decoder, calls: Array, times: Array) -> None:
 def _follow_until_a_stop(decoder: Decoder, plan: Plan) -> None:
     """All that the calls need goes to the device before the first."""
     state = decoder.state
-    widths = plan.over_calls(np.maximum, plan.turn_sizes)
-    # Each call gets a grid [its turns, the longest of them]. The grids lie end to end.
-    row_widths = widths.repeat(plan.call_sizes)
-    row_starts = row_widths.cumsum() - row_widths
-    grids = np.full(row_widths.sum(), -1)
-    entries = (row_starts - plan.turn_starts).repeat(plan.turn_sizes) + np.arange(len(plan.slots))
-    grids[entries] = state.places.reshape(-1)[plan.slots]
-    all_places = devices.upload(grids, state.home)
-    last_slots = plan.slots[plan.turn_starts + plan.turn_sizes - 1] % state.places.shape[1]
-
     masked = state.masked.reshape(-1)
     slot_bounds = itertools.pairwise([*plan.turn_starts[plan.call_starts].tolist(), len(plan.slots)])
-    by_call = (plan.numbers.tolist(), widths.tolist(), row_starts[plan.call_starts].tolist())
-    for (first, size), (low, high), number, width, start in zip(plan.turns(), slot_bounds, *by_call, strict=True):
+    by_call = (plan.numbers.tolist(), plan.grids(state.places, state.home), plan.batches(), slot_bounds)
+    for number, places, (sequences, t), (low, high) in zip(*by_call, strict=True):
         state.calls = number
-        places = all_places.as_strided((size, width), (width, 1), start)
-        turns = slice(first, first + size)
-        progress = state.progress(plan.sequences[turns], last_slots[turns]) if decoder.needs_progress else None
-        decoder.reveal(decoder.ask(plan.call(first, size, places, progress)), decoder.keys(number))
-        masked[plan.slots[low:high]] = False
+        slots = plan.slots[low:high]
+        progress = state.progress(slots) if decoder.needs_progress else None
+        decoder.reveal(decoder.ask(Call(sequences, places, t, progress)), decoder.keys(number))
+        masked[slots] = False
         if decoder.finish_call(high - low):
             return
 
@@ -86,8 +75,8 @@ def _reveal_planned_counts(decoder: Decoder, blocks: Blocks, rule: Rule, calls: 
     totals = plan.over_calls(np.add, plan.turn_sizes).tolist()
     largest = plan.over_calls(np.maximum, plan.turn_sizes).tolist()
     window = all_blocks[:0]
-    for number, (first, size) in enumerate(plan.turns()):
-        turns = slice(first, first + size)
+    for number, (turns, (own_sequences, t)) in enumerate(zip(plan.turns(), plan.batches(), strict=True)):
+        size = turns.stop - turns.start
         if opens_a_block[number] or size != window.shape[0]:
             window = all_blocks.index_select(0, turn_blocks[turns])
         places = window
@@ -96,7 +85,7 @@ def _reveal_planned_counts(decoder: Decoder, blocks: Blocks, rule: Rule, calls: 
             places = window.gather(1, masks_first[:, : widths[number]])
         counts = largest[number] if totals[number] == size * largest[number] else PerRow(turn_counts[turns], 1)
         progress = _within_block(sequences[turns], done[turns]) if decoder.needs_progress else None
-        source = decoder.ask(plan.call(first, size, places, progress))
+        source = decoder.ask(Call(own_sequences, places, t, progress))
         decoder.select(source, decoder.keys(number), rule, Window(places.shape[1], counts))
         del source  # Or the logits would live through the next model call.
         decoder.finish_call(totals[number])

@@ -51,7 +51,7 @@ class State:
         self.places = left_aligned(is_mask, np.arange(is_mask.size).reshape(is_mask.shape))  # -1 past the last slot.
         #: Loops that choose on the device bring it up to date at their end.
         self.masked = self.places >= 0
-        self.stopped = np.zeros(len(x), dtype=bool)
+        self.stopped = np.zeros(len(self.places), dtype=bool)
         self.totals = self.masked.sum(1)
         self.total = int(self.totals.sum())
         self.remaining = self.total
@@ -67,10 +67,13 @@ class State:
         """A copy of [B, L] as [B, M], with -1 past the last slot. This waits for the device."""
         return np.where(self.places >= 0, devices.download(values).reshape(-1)[self.places], -1)
 
-    def progress(self, sequences: Array, last: Array) -> Progress:
-        """By `masked`."""
+    def progress(self, slots: Array) -> Progress:
+        """Of a call for these slots, which are b M + j and rising. It goes by `masked`."""
+        sequences, own_slots = np.divmod(slots, self.places.shape[1])
+        is_last = np.append(sequences[1:] != sequences[:-1], True)
+        sequences = sequences[is_last]
         masked = self.masked[sequences]
-        return Progress(sequences, self.totals[sequences] - masked.sum(1), masked.argmax(1), last)
+        return Progress(sequences, self.totals[sequences] - masked.sum(1), masked.argmax(1), own_slots[is_last])
 
     def canvas(self) -> Canvas:
         """For the call under way."""

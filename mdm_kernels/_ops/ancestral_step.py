@@ -37,7 +37,7 @@ def _ancestral_step(
     toss = Toss(result, mask_id, rate_t.contiguous(), rate_s.contiguous(), remask, eta, given)
     places = backend.toss(toss, settings.keys)
     if not settings.law.noise_floor:
-        drawer.draw(Rows(logits, x.numel(), places), settings.keys, Request(canvas=Canvas(result, mask_id)))
+        drawer.reveal(Rows(logits, x.numel(), places), settings.keys, Request(canvas=Canvas(result, mask_id)))
         return result
     # Under a cap, a race takes the place of each mask's coin.
     reveal = chances(rate_t, rate_s, remask, eta)[0].repeat_interleave(x.shape[1])

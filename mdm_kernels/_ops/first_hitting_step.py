@@ -21,7 +21,7 @@ def _first_hitting_step(
     x = step_inputs.copy_of(x)
     if x.numel() and width:
         places = backend.choose(Choice(x, mask_id, counts, min(width, x.shape[1])), settings.keys)
-        drawer.draw(Rows(logits, places.numel(), places), settings.keys, Request(canvas=Canvas(x, mask_id)))
+        drawer.reveal(Rows(logits, places.numel(), places), settings.keys, Request(canvas=Canvas(x, mask_id)))
     return x
 
 

@@ -1,9 +1,31 @@
 """Small read-only tensors that GPU kernels need, made without waiting for the device."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from mdm_kernels._core.kernels import RunIds
+
+Rest = ParamSpec("Rest")
+Converted = TypeVar("Converted")
+
+
+def once_for_a_run(
+    convert: Callable[Concatenate[Sequence[int], Rest], Converted],
+) -> Callable[Concatenate[Sequence[int], Rest], Converted]:
+    """Keep what `convert(ids, ...)` makes of `RunIds`."""
+
+    def kept(ids: Sequence[int], /, *rest: Rest.args, **named: Rest.kwargs) -> Converted:
+        if not isinstance(ids, RunIds):
+            return convert(ids, *rest, **named)
+        if ids.converted is None:
+            ids.converted = convert(ids, *rest, **named)
+        return cast(Converted, ids.converted)
+
+    return kept
 
 
 def _runs(ids: tuple[int, ...]) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Where the rows of a tensor lie in memory, for the backends that read through pointers."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -20,23 +21,34 @@ class Layout(NamedTuple):
 
 def layout_of(values: Tensor) -> Layout:
     """Of [..., V]."""
-    strides = values.stride()
-    if len(strides) == 2:
-        return Layout(1, strides[0], 0)
-    levels: list[tuple[int, int]] = []  # (size, stride), innermost first.
-    for size, stride in zip(values.shape[-2::-1], strides[-2::-1], strict=True):
+    shape, strides = values.shape, values.stride()
+    layout = two_level_layout(shape, strides)
+    if layout is not None:
+        return layout
+    starts = torch.zeros(1, dtype=torch.int64, device=values.device)
+    for size, stride in _levels(shape, strides):
+        starts = (torch.arange(size, device=values.device)[:, None] * stride + starts).view(-1)
+    return Layout(1, 0, 0, starts)
+
+
+@functools.lru_cache(maxsize=256)
+def two_level_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout | None:
+    """None if it needs a table."""
+    levels = _levels(shape, strides)
+    if len(levels) <= 1:
+        return Layout(1, levels[0][1] if levels else 0, 0)
+    return Layout(levels[0][0], levels[1][1], levels[0][1]) if len(levels) == 2 else None
+
+
+def _levels(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The size and stride of each run of leading dimensions that act as one, innermost first."""
+    levels: list[tuple[int, int]] = []
+    for size, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
         if levels and stride == levels[-1][0] * levels[-1][1]:
             levels[-1] = (levels[-1][0] * size, levels[-1][1])
         elif size != 1:
             levels.append((size, stride))
-    if len(levels) <= 1:
-        return Layout(1, levels[0][1] if levels else 0, 0)
-    if len(levels) == 2:
-        return Layout(levels[0][0], levels[1][1], levels[0][1])
-    starts = torch.zeros(1, dtype=torch.int64, device=values.device)
-    for size, stride in levels:
-        starts = (torch.arange(size, device=values.device)[:, None] * stride + starts).view(-1)
-    return Layout(1, 0, 0, starts)
+    return levels
 
 
 def pointer(tensor: Tensor | None) -> int:

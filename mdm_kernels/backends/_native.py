@@ -5,27 +5,31 @@ A record arrives as the struct with the same fields, a tensor as its address, an
 
 import abc
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.kernels import Backend, Choice, Drawn, Request, Rows, RowStats, Rule, Selected, Toss, Window
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import FORMATS
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels.backends._device_constants import id_list
-from mdm_kernels.backends._layout import layout_of
+from mdm_kernels.backends._device_constants import id_list, once_for_a_run
+from mdm_kernels.backends._layout import layout_of, two_level_layout
 
 _STATS = len(RowStats._fields)
 _INT64 = torch.int64
+_EXCLUDE, _ALLOWED = Law._fields.index("exclude"), Law._fields.index("allowed")
 
 
 def _rows(rows: Rows) -> tuple[object, ...]:
     values, size, places, picks = rows
-    return values, FORMATS[values.dtype], values.shape[-1], layout_of(values), values.stride()[-1], size, places, picks
+    shape, strides = values.shape, values.stride()
+    layout = two_level_layout(shape, strides) or layout_of(values)
+    return values, FORMATS[values.dtype], shape[-1], layout, strides[-1], size, places, picks
 
 
+@once_for_a_run
 def _id_set(ids: Sequence[int], device: torch.device) -> tuple[object, ...]:
     """Kernels know a single run of ids, such as the mask alone, by its ends. Only other lists go to the device."""
     if not ids:
@@ -35,10 +39,13 @@ def _id_set(ids: Sequence[int], device: torch.device) -> tuple[object, ...]:
 
 
 def _law(law: Law, device: torch.device) -> tuple[object, ...]:
-    fields: dict[str, Any] = {"exclude": _id_set(law.exclude, device)}
+    if not law.exclude and law.allowed is None:
+        return law
+    fields: list[object] = list(law)
+    fields[_EXCLUDE] = _id_set(law.exclude, device)
     if law.allowed is not None:
-        fields["allowed"] = (law.allowed, law.allowed.dtype == torch.int32, layout_of(law.allowed))
-    return law._replace(**fields)
+        fields[_ALLOWED] = (law.allowed, law.allowed.dtype == torch.int32, layout_of(law.allowed))
+    return tuple(fields)
 
 
 class Native(Backend):
@@ -50,8 +57,13 @@ class Native(Backend):
         device = rows.values.device
         tokens = torch.empty(rows.size, dtype=_INT64, device=device)
         table = torch.empty(_STATS, rows.size, dtype=torch.float64, device=device) if request.scores else None
-        lowered = _law(law, device) if law.exclude or law.allowed is not None else law
-        return Drawn(tokens, table, self.run("draw", device, (_rows(rows), lowered, keys, request, tokens, table)))
+        call = (_rows(rows), _law(law, device), keys, request, tokens, table)
+        return Drawn(tokens, table, self.run("draw", device, call))
+
+    def reveal(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> bool:
+        if not self.runs_on_host:
+            return super().reveal(rows, law, keys, request)  # A GPU's kernels pass their state in the results.
+        return self.run("draw", CPU, (_rows(rows), _law(law, CPU), keys, request, None, None))
 
     def select(
         self, rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
@@ -75,6 +87,6 @@ class Native(Backend):
         return places
 
     def random_words(self, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:
-        words = indices.new_empty(len(indices), 4)
-        self.run("random_words", indices.device, (keys, purpose, indices, len(indices), words))
+        words = indices.new_empty(indices.shape[0], 4)
+        self.run("random_words", indices.device, (keys, purpose, indices, indices.shape[0], words))
         return words

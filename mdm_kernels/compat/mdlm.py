@@ -1,6 +1,7 @@
 """MDLM's `Diffusion` module as a denoiser, and a replacement for its sampling loop."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ _SCALED: dict[str, Callable[[float], schedules.Schedule]] = {
     "cosinesqr": schedules.CosineSquared,
 }
 _BY_SIGMA = {"linear": schedules.LinearSigma, "geometric": schedules.GeometricSigma}
+#: Looking for padding waits for a GPU, so a run does it once and not in each call.
+_IN_A_CHECKED_RUN = contextvars.ContextVar("in a checked run", default=False)
 _ATTRIBUTES = ("backbone", "config", "mask_index", "noise", "parameterization", "time_conditioning")
 _KEEP_ITS_LOOP = "keep its own loop, and swap in mdm_kernels.compat.sample_categorical"
 
@@ -47,6 +50,11 @@ def _schedule_of(diffusion: Any) -> schedules.Schedule:
     if noise.type in _SCALED:
         return _SCALED[noise.type](float(diffusion.noise.eps))
     return _BY_SIGMA[noise.type](float(noise.sigma_min), float(noise.sigma_max))
+
+
+def _refuse_padding(x: Tensor) -> None:
+    if (x < 0).any():
+        raise ValueError("x holds padding, which MDLM's attention cannot ignore: give sequences of one length")
 
 
 class Denoiser:
@@ -78,8 +86,8 @@ class Denoiser:
             self.logits_at = self._logits_at
 
     def __call__(self, x: Tensor, t: Tensor) -> Tensor:
-        if (x < 0).any():
-            raise ValueError("x holds padding, which MDLM's attention cannot ignore: give sequences of one length")
+        if not _IN_A_CHECKED_RUN.get():
+            _refuse_padding(x)
         sigma = self._diffusion.noise(t)[0] if self.time_conditioning else torch.zeros_like(t)
         # As Diffusion.forward does. It keeps the time embedding in float32 under Lightning's mixed precision.
         with torch.autocast("cuda", torch.float32) if x.is_cuda else contextlib.nullcontext():
@@ -93,7 +101,13 @@ class Denoiser:
 
     def generate(self, x: _generate.Sequences, **options: Any) -> _generate.Generation:
         """`mdm_kernels.generate`, with this model's mask id and schedule. It reads nothing of `config.sampling`."""
-        return _generate.generate(self, x, mask_id=self.mask_id, schedule=self.schedule, **options)
+        x = _generate.as_batch(x, checks.integer("pad_id", options.get("pad_id", -1), -(2**53), 2**53))
+        _refuse_padding(x[(x == self.mask_id).any(1)])
+        token = _IN_A_CHECKED_RUN.set(True)
+        try:
+            return _generate.generate(self, x, mask_id=self.mask_id, schedule=self.schedule, **options)
+        finally:
+            _IN_A_CHECKED_RUN.reset(token)
 
 
 def _sample_with_remasking(

@@ -40,7 +40,8 @@ def sample_with_strategy(update_logits: Tensor, strategy: str, para: float | Non
     >>> sample_with_strategy(torch.tensor([[0.0, 3.0, 1.0]]), "top_p", 0.5)
     tensor([1])
     """
-    return sample_logits(update_logits, check=True, **_filters(strategy, para))
+    check = not devices.is_capturing(checks.tensor("update_logits", update_logits).device)
+    return sample_logits(update_logits, check=check, **_filters(strategy, para))
 
 
 class _Denoiser:

@@ -36,10 +36,7 @@ class Prediction:
 
     def _ask(self, t: Array) -> Source:
         sequences, places, times = devices.upload_together([self._sequences, self._places, t], self._state.home)
-        progress = None
-        if self._decoder.needs_progress:
-            last = self._wanted.shape[1] - 1 - self._wanted[self._sequences, ::-1].argmax(1)
-            progress = self._state.progress(self._sequences, last)
+        progress = self._state.progress(np.flatnonzero(self._wanted)) if self._decoder.needs_progress else None
         everyone = len(self._sequences) == len(self._wanted)
         return self._decoder.ask(Call(None if everyone else sequences, places, times, progress))
 

@@ -68,16 +68,14 @@ class Run:
 
     def uniforms(self, index: int | Tensor = 0) -> Tensor:
         """A float64 in [0, 1) for each slot, from its sequence's seed and `index` (an int or [B], below 2^32) alone."""
-        batch, width = self.masked.shape
-        indices = self._per_sequence("index", checks.integers("index", torch.as_tensor(index, device=CPU)))
-        sequences = torch.arange(batch, device=CPU)
-        return self.uniforms_at(sequences[:, None], torch.arange(width, device=CPU), indices[:, None])
+        indices = self._per_sequence("index", _below("index", torch.as_tensor(index, device=CPU), 2**32))
+        return self._keys.uniforms(indices[:, None].expand(self.masked.shape))
 
     def uniforms_at(self, sequences: Tensor, slots: Tensor, index: Tensor) -> Tensor:
         """`uniforms(index)[sequences, slots]`, entry by entry, for integer tensors that broadcast."""
         batch, width = self.masked.shape
-        coordinates = _below("sequences", sequences, batch), _below("slots", slots, width)
-        return self._keys.uniforms(*coordinates, _below("index", index, 2**32))
+        ids = _below("sequences", sequences, batch) * width + _below("slots", slots, width)
+        return self._keys.uniforms(*torch.broadcast_tensors(_below("index", index, 2**32), ids))
 
     def follow(self, calls: Tensor, times: Tensor) -> None:
         """Reveal each slot at model call number `calls`, or not at all for -1. No call then waits for the device.
@@ -134,7 +132,7 @@ class Run:
         self._state.remask(np.broadcast_to(checks.tensor("slots", slots, CPU).numpy(), self.masked.shape) != 0)
 
     def _per_sequence(self, name: str, values: Tensor) -> Tensor:
-        return checks.over_leading(name, values, self.masked.shape[:1]).expand(len(self.masked))
+        return checks.over_leading(name, values, self.masked.shape[:1]).expand(self.masked.shape[0])
 
     def _by_slot(self, name: str, values: Tensor) -> Array:
         return checks.shaped(name, values, self.masked.shape).numpy()
@@ -152,7 +150,8 @@ def _ranks(numbers: Array) -> Array:
 
 def _below(name: str, values: Tensor, limit: int) -> Tensor:
     values = checks.integers(name, values, CPU)
-    outside = values[(values < 0) | (values >= limit)]
+    numbers = values.numpy()
+    outside = numbers[(numbers < 0) | (numbers >= limit)]
     if len(outside):
         raise ValueError(f"{name} must be in [0, {limit:,}), got {int(outside[0])}")
     return values

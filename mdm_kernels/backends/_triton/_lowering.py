@@ -12,7 +12,7 @@ from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import DTYPES, MAX_ROWS
 from mdm_kernels._core.rng import RngKeys
-from mdm_kernels.backends._device_constants import id_list
+from mdm_kernels.backends._device_constants import id_list, once_for_a_run
 from mdm_kernels.backends._layout import layout_of
 from mdm_kernels.backends._triton import _records
 from mdm_kernels.backends._triton._plan import ceil_div
@@ -72,6 +72,7 @@ def _table_on_host(ids: tuple[int, ...], vocabulary: int, pinned: bool) -> Tenso
     return table.pin_memory() if pinned else table
 
 
+@once_for_a_run
 def _exclusion(ids: Sequence[int], vocabulary: int, device: torch.device) -> _records.Exclusion:
     low, high = _bounds(ids)
     on_gpu = device.type == "cuda"
@@ -99,6 +100,7 @@ def options(law: Law, vocabulary: int, device: torch.device) -> _records.Options
     return _records.Options(*fields)
 
 
+@once_for_a_run
 def _id_list(ids: Sequence[int], device: torch.device) -> _records.IdList:
     low, high = _bounds(ids)
     listed = None if high - low == len(ids) else id_list(tuple(ids), device)
