@@ -71,7 +71,8 @@ class Settings:
                     f"{flag(name)} is {asked[name]}, and the weights of {self.init_from} are for {value}: "
                     f"with --init-from, leave {flag(name)} out"
                 )
-        return dataclasses.replace(self, **(fixed | {name: free[name] for name in free if name not in given}))
+        taken: dict[str, Any] = fixed | {name: free[name] for name in free if name not in given}
+        return dataclasses.replace(self, **taken)
 
 
 def flag(setting: str) -> str:
