@@ -128,7 +128,7 @@ class _Chat:
         shown = "\n".join(screen_lines(text, sys.stdout)) if sys.stdout.isatty() else harmless(text)
         print(shown, end="\n\n", flush=True)
         if not reply.stopped:
-            self._note(f"(cut off after {len(ids)} tokens: a longer reply needs a higher --length, and room for it)")
+            self._note(f"(cut off after {len(ids)} tokens: raise --length, or shorten the history)")
 
     def _note(self, text: str) -> None:
         if not self._args.quiet:

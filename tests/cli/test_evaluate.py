@@ -61,6 +61,29 @@ def test_it_reports_what_the_library_measures_of_generates_samples(capsys, words
     assert f"{perplexity.value:.1f} (" in table.splitlines()[2]
 
 
+def test_flags_that_keep_the_tokens_may_change_on_resuming_and_others_may_not(capsys, words, out, figures):
+    words += ["--allow", 3, 4, 5, "--bias", "3=1", "--final-temperature", 0.5]
+    assert command(capsys, *words)[0] == 0
+    assert set(" ".join(texts(out)[0]).split()) == {"3", "4", "5"}
+    faster = ["--lookahead", 4, "--cache", "off", "--sampler", "first_hitting", "--samples", 6]
+    assert "2 new samples" in command(capsys, *words, *faster)[2]
+    for flag, value in {"stop": 4, "presence-penalty": 1, "scorer-revision": "v2", "allow": 6}.items():
+        assert flag in refusal(capsys, *words, f"--{flag}", value).replace("_", "-")
+
+
+def test_the_scorers_revision_is_the_one_that_is_loaded(capsys, words, figures, monkeypatch):
+    asked = []
+    load = mk.analysis.Scorer.from_pretrained
+
+    def recording(name, *, revision, **options):
+        asked.append(revision)
+        return load(name, **options)
+
+    monkeypatch.setattr(mk.analysis.Scorer, "from_pretrained", recording)
+    assert command(capsys, *words, "--scorer-revision", "v2")[0] == 0
+    assert asked == ["v2"]
+
+
 def test_a_killed_run_resumes_to_the_same_samples(capsys, words, out, figures, monkeypatch):
     words += ["--steps", "2,4", "--sampler", "ancestral"]
     assert command(capsys, *words)[0] == 0
