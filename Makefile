@@ -31,7 +31,7 @@ format: $(VENV)/.dev
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 bench: $(VENV)/.dev
-	for part in grid end_to_end caches targets report; do $(RUN) -m benchmarks.$$part || exit 1; done
+	for part in grid end_to_end caches lookahead targets report; do $(RUN) -m benchmarks.$$part || exit 1; done
 
 reproduce: $(VENV)/.dev
 	$(RUN) -m benchmarks.reproduce

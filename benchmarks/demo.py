@@ -11,6 +11,7 @@ from mdm_kernels.backends import _registry
 
 _CPU = torch.device("cpu")
 _PROMPTS = ("In the beginning", "And the king said", "Blessed are")
+_LOOKAHEAD = 8
 
 
 def main(rows: int = 256, vocabulary: int = 50_257, seconds: float = 0.4) -> None:
@@ -19,10 +20,17 @@ def main(rows: int = 256, vocabulary: int = 50_257, seconds: float = 0.4) -> Non
     detail = f" ({instruction_set}, threads: {torch.get_num_threads()})" if instruction_set else ""
     print(f"Backend: {backend}{detail}\n")
 
-    written = model.generate([model.prompt(text) for text in _PROMPTS], temperature=0.8, seed=0)
+    prompts = [model.prompt(text) for text in _PROMPTS]
+    write = functools.partial(model.generate, prompts, temperature=0.8, method="gumbel", seed=0)
+    written = write()
     print(f"The embedded model, by first hitting at temperature 0.8, in {written.nfe} calls:\n")
     for tokens in written.tokens:
         print(f"  {report.printable(' '.join(model.decode(tokens).split()))}\n", flush=True)
+    ahead = write(lookahead=_LOOKAHEAD)
+    is_same = torch.equal(ahead.tokens, written.tokens)
+    text = "the same text" if is_same else "another text, as the network's rounding changed a token"
+    saving = f"{report.figure(written.nfe / ahead.nfe)} times fewer"
+    print(f"With lookahead={_LOOKAHEAD}: {text}, in {ahead.nfe} calls, {saving}.\n", flush=True)
 
     bank = inputs.Bank("zipf", inputs.synthetic("zipf", vocabulary, 8), torch.float32)
     rotation = inputs.Rotation(bank, rows, inputs.Arena(_CPU))
