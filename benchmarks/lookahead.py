@@ -72,7 +72,8 @@ def _plot(records: list[Record], path: Path) -> None:
         axes.minorticks_off()
         axes.grid(color="#eeeeee")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize=9, frameon=False)
+        if lines:
+            axes.legend(fontsize=9, frameon=False)
     yticks = [2**power for power in range(2, 9)]
     left.set_yticks(yticks, map(str, yticks))
     left.set_ylabel("model calls for one sequence")
