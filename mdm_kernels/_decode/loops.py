@@ -30,12 +30,14 @@ def _follow_until_a_stop(decoder: Decoder, plan: Plan) -> None:
     by_call = (plan.numbers.tolist(), plan.grids(state.places, state.home), plan.batches(), slot_bounds)
     for number, places, (sequences, t), (low, high) in zip(*by_call, strict=True):
         state.calls = number
-        slots = plan.slots[low:high]
-        progress = state.progress(slots) if decoder.needs_progress else None
+        progress = None
+        if decoder.needs_progress:
+            progress = state.progress(plan.slots[low:high])
+            masked[plan.slots[low:high]] = False
         decoder.reveal(decoder.ask(Call(sequences, places, t, progress)), decoder.keys(number))
-        masked[slots] = False
         if decoder.finish_call(high - low):
-            return
+            break
+    masked[plan.slots[:high]] = False
 
 
 def reveal_best(decoder: Decoder, blocks: Blocks, rule: Rule, steps: Tensor, times: Array) -> None:
