@@ -125,6 +125,8 @@ class TextModel:
         if isinstance(x, Tensor) and x.dim() == 1:
             x = x[None]
         options["exclude"] = sorted({*self.exclude, *checks.token_ids("exclude", options.get("exclude"))})
+        if options.get("block_length", 1) is None:
+            options.setdefault("block_align", "masks")  # With no blocks, there is nothing to align.
         options = {"schedule": self.schedule, **self.defaults, **options}
         return generate(self.denoiser, x, mask_id=self.mask_id, **options)
 
