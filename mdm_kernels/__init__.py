@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mdm_kernels import models as models
     from mdm_kernels import testing as testing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Ancestral",

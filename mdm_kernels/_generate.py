@@ -199,8 +199,8 @@ def generate(
     if stopper is not None and state.total:
         stopper.end_sequences()
     state.refuse_invalid_rows()
-    if state.masked.any():
-        raise RuntimeError(f"{type(sampler).__name__}.decode returned with {state.masked.sum()} masks left")
+    if masks_left := state.masks_left():
+        raise RuntimeError(f"{type(sampler).__name__}.decode returned with {masks_left} masks left")
     tokens, order, logprobs = (
         devices.delivered(part, x.device) for part in (state.tokens, state.order, state.logprobs)
     )

@@ -49,6 +49,13 @@ def rows(name: str, value: object, device: torch.device | None = None) -> Tensor
     return values
 
 
+def returned_rows(name: str, value: object, device: torch.device) -> Tensor:
+    """Rows that the user's own function made, and that go straight to a kernel."""
+    values = rows(name, value, device)
+    readable(name, values)
+    return values.detach()
+
+
 def readable(name: str, value: Tensor) -> None:
     """Refuse a tensor whose pointer does not lead to its values. It looks at memory, so it cannot be traced."""
     try:

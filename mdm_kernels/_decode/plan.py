@@ -71,17 +71,13 @@ class Plan:
         row_widths = widths.repeat(self.call_sizes)
         row_starts = row_widths.cumsum() - row_widths
         flat = np.full(row_widths.sum(), -1)
-        flat[(row_starts - self.turn_starts).repeat(self.turn_sizes) + np.arange(len(self.slots))] = places.take(
-            self.slots
-        )
+        rank_in_turn = np.arange(len(self.slots)) - self.turn_starts.repeat(self.turn_sizes)
+        flat[row_starts.repeat(self.turn_sizes) + rank_in_turn] = places.take(self.slots)
         end_to_end = devices.upload(flat, home)
         # Views are far cheaper to make together, so calls of one shape are taken as a group.
-        groups = _run_starts(self.call_sizes * (int(widths.max()) + 1) + widths)
-        shapes = zip(
-            _run_lengths(groups, len(widths)).tolist(),
-            self.call_sizes[groups].tolist(),
-            widths[groups].tolist(),
-            strict=True,
-        )
-        for start, (calls, rows, width) in zip(row_starts[self.call_starts[groups]].tolist(), shapes, strict=True):
+        shape_ids = self.call_sizes * (int(widths.max()) + 1) + widths
+        groups = _run_starts(shape_ids)
+        starts = row_starts[self.call_starts[groups]]
+        layouts = np.array([starts, _run_lengths(groups, len(widths)), self.call_sizes[groups], widths[groups]])
+        for start, calls, rows, width in layouts.T.tolist():
             yield from end_to_end.as_strided((calls, rows, width), (rows * width, width, 1), start).unbind()

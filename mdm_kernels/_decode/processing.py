@@ -31,7 +31,7 @@ def processed(process: Process, rows: Tensor, at: At) -> Tensor:
     shape = list(rows.shape)
     result = process(rows, at)
     if isinstance(result, Tensor) and list(result.shape) == shape:
-        return checks.rows("the result of process", result.detach(), rows.device)
+        return checks.returned_rows("the result of process", result, rows.device)
     found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
     raise ValueError(
         f"process must return rows of the shape that it was given, {shape}, but gave {found} for those from position "

@@ -92,6 +92,10 @@ class State:
         sequence, position = divmod(place, self.length)
         return f"the denoiser's row for position {position} of sequence {sequence}"
 
+    def masks_left(self) -> int:
+        """A sampler can overwrite `masked`, so the tokens decide. It waits only if some seem to be left."""
+        return int((self.tokens == self.mask_id).sum()) if self.remaining or self.masked.any() else 0
+
     def refuse_invalid_rows(self) -> None:
         """Raise for any that a kernel has met. This waits for the device."""
         for place in self.logprobs.view(-1).isnan().nonzero()[:1, 0].tolist():

@@ -33,6 +33,7 @@ class Prediction:
         self._places = left_aligned(wanted[self._sequences], self._state.places[self._sequences])
         self._present = self._places >= 0
         self._source: Source | None = self._ask(t[self._sequences]) if len(self._sequences) else decoder.no_rows()
+        self._law = decoder.drawer.law
 
     def _ask(self, t: Array) -> Source:
         sequences, places, times = devices.upload_together([self._sequences, self._places, t], self._state.home)
@@ -75,7 +76,7 @@ class Prediction:
         def stage(rows: Tensor, chunk: Chunk) -> Tensor:
             result = function(sources.with_bans(rows, law, chunk.places), slot_of_place[chunk.places])
             name = "the result of a transform"
-            return checks.shaped(name, checks.rows(name, result, rows.device), rows.shape)
+            return checks.shaped(name, checks.returned_rows(name, result, rows.device), rows.shape)
 
         self._source = sources.followed_by(self._rows(), Stage("the sampler's transform", stage))
 
@@ -106,6 +107,8 @@ class Prediction:
     def _rows(self) -> Source:
         if self._source is None:
             raise ValueError("this prediction is closed: use it inside its `with run.predict(...)` block")
+        if self._decoder.drawer.law is not self._law:
+            raise ValueError("a model call inside this prediction's block has changed V or the temperature")
         return self._source
 
     def _rows_at(self, slots: Array) -> Source:

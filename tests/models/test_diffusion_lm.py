@@ -86,6 +86,12 @@ def test_generate_is_given_the_familys_defaults_under_the_callers_own(tmp_path, 
     assert model.generate(model.prompt("a"), **own) == expected | own
 
 
+def test_a_block_causal_family_can_be_told_to_use_no_blocks(tmp_path):
+    model = load(checkpoint(tmp_path, "sdar")[0])
+    result = model.generate(model.prompt("a", length=6), block_length=None, stop=(), seed=0)
+    assert (result.order >= 0).sum() == 6
+
+
 def greedy(plain, prompt, new, *, block_size, block_length, shift, entropy, threshold):
     """One sequence, decoded the slow and obvious way."""
     x = torch.tensor(prompt + [MASK] * new)

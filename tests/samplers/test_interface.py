@@ -102,7 +102,18 @@ def calls_first(run):
     mk.Confidence().decode(run)
 
 
+def freed(rows, _):
+    copy = rows.clone()
+    copy.untyped_storage().resize_(0)
+    return copy
+
+
+def lazily_negated(rows, _):
+    return torch.complex(rows, rows).conj().imag
+
+
 MISUSES = {
+    "a transform does not hold its data": inside(lambda prediction, run: prediction.transform(freed)),
     "-1 at each slot that is not masked": lambda run: run.follow(slot_numbers(run), slot_numbers(run)),
     r"times must have shape \[3, 6\]": lambda run: run.follow(run.masked.long() - 1, torch.ones(3)),
     r"slots must be in \[0, 6\), got 6": lambda run: run.uniforms_at(*torch.tensor([0, 6, 0])),
@@ -118,6 +129,49 @@ MISUSES = {
 def test_misuse_is_named(message):
     with pytest.raises(ValueError, match=message):
         decoded(MISUSES[message])
+
+
+@pytest.mark.parametrize(("process", "message"), [(freed, "does not hold its data"), (lazily_negated, "negated view")])
+def test_rows_that_a_kernel_cannot_read_are_refused(process, message):
+    with pytest.raises(ValueError, match=f"the result of process .*{message}"):
+        decoded(mk.FirstHitting().decode, process=process)
+
+
+def test_a_prediction_is_not_drawn_with_the_options_of_a_narrower_one():
+    widths = iter([70_000, 7])
+
+    def nested(prediction, run):
+        with run.predict(run.window(), 1.0):
+            pass
+
+    with pytest.raises(ValueError, match="has changed V"):
+        decoded(inside(nested), lambda x, t: torch.zeros(*x.shape, next(widths)), allowed=torch.tensor([True]))
+
+
+def test_a_sampler_that_overwrites_masked_cannot_hide_masks():
+    def forgets(run):
+        run.masked &= slot_numbers(run) < 3
+        inside(lambda *_: None)(run)
+
+    with pytest.raises(RuntimeError, match="3 masks left"):
+        decoded(forgets)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lookahead_leaves_stop_to_the_end_for_a_sampler_that_remasks(seed):
+    class Twice(mk.samplers.Sampler):
+        remasks = True
+
+        def decode(self, run):
+            slots = slot_numbers(run)
+            run.follow(slots.masked_fill(~run.masked, -1), slots / 8)
+            run.remask(slots < 2)
+            run.follow(slots.masked_fill(~run.masked, -1), slots / 8)
+
+    plain, ahead = (
+        mk.generate(Network(), X, mask_id=MASK, sampler=Twice(), stop=[2], seed=seed, lookahead=k) for k in (1, 4)
+    )
+    torch.testing.assert_close(ahead[:3], plain[:3])
 
 
 @each_sampler

@@ -46,7 +46,7 @@ def _call(decoder: Decoder, policy: Policy, pace: Pace, chain: Chain) -> Chain:
     state, lanes, stopper = decoder.state, policy.lanes, decoder.options.stopper
     turns = policy.turns(chain)
     live = chain.live & turns.slots.any(-1)
-    if stopper is not None:
+    if stopper is not None and not decoder.options.remasks:
         live &= ~stopper.stops(chain.tokens).any(-1)
     chain = chain._replace(live=np.logical_and.accumulate(live))
     if not chain.live.any():

@@ -41,6 +41,15 @@ def _deepest(chain: Chain) -> Array:
     return np.maximum(chain.live.sum(0) - 1, 0)
 
 
+def _turn_numbers(steps: Array) -> Array:
+    """[B, M]: the rank of each slot's step among the distinct ones of its sequence, or -1 where it has none."""
+    by_step = np.argsort(steps, axis=1, kind="stable")
+    is_new = np.diff(np.take_along_axis(steps, by_step, 1), prepend=-1) != 0
+    numbers = np.empty_like(steps)
+    np.put_along_axis(numbers, by_step, is_new.cumsum(1) - 1, 1)
+    return numbers
+
+
 class Planned(Policy):
     """Each slot's step is known, so one draw gives the real tokens and, with the noise of later steps, the drafts."""
 
@@ -48,10 +57,7 @@ class Planned(Policy):
         """Both are [B, M]. A step of -1 is none."""
         super().__init__(lanes)
         batch, width = steps.shape
-        by_step = np.argsort(steps, axis=1, kind="stable")
-        ranked = np.take_along_axis(steps, by_step, 1)
-        self._turn_of_slot = np.empty_like(steps)
-        np.put_along_axis(self._turn_of_slot, by_step, (np.diff(ranked, prepend=-1) != 0).cumsum(1) - 1, 1)
+        self._turn_of_slot = _turn_numbers(steps)
         planned = steps >= 0
         turns = (planned.nonzero()[0], self._turn_of_slot[planned])
         self._steps = np.zeros((batch, width), dtype=np.int64)  # By turn, as is the next.
