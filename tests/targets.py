@@ -60,6 +60,7 @@ NARROWER_CPUS = ("avx2", "baseline")
 for _name in NARROWER_CPUS:
     _registry.SOURCES[f"cpu-{_name}"] = (__name__, f"Cpu_{_name}")
 _registry.SOURCES["cpu-neon"] = ("tests.cpu.out_of_process", "Neon")
+_registry.SOURCES["cpu-avx512-emulated"] = ("tests.cpu.out_of_process", "Avx512")
 _registry.SOURCES["cpu-sanitized"] = ("tests.cpu.out_of_process", "Sanitized")
 _registry.SOURCES["cuda-emulated"] = ("tests.cuda.emulated", "Emulated")
 
@@ -69,6 +70,7 @@ TARGETS = {
     "cpu": Target("cpu"),
     **{f"cpu-{name}": Target(f"cpu-{name}") for name in NARROWER_CPUS},
     "cpu-neon": Target("cpu-neon", slow=True),
+    "cpu-avx512-emulated": Target("cpu-avx512-emulated", slow=True),
     "cpu-sanitized": Target("cpu-sanitized", slow=True),
     "cuda-emulated": Target("cuda-emulated", slow=True),
     "triton-interpreted": Target("triton", slow=True),

@@ -180,7 +180,7 @@ def test_a_bias_of_nan_makes_its_row_invalid(target):
     bias = torch.zeros(2, 20)
     bias[1, 3] = math.nan
     assert (target(mk.sample, torch.zeros(2, 20), bias=bias, check=False) < 0).tolist() == [0, 1]
-    with pytest.raises(ValueError, match=r"its bias.* row 1 of the logits holds NaN at token 3"):
+    with pytest.raises(ValueError, match="after the bias, row 1 of the logits holds NaN at token 3"):
         target(mk.sample, torch.zeros(2, 20), bias=bias, check=True)
 
 

@@ -1,6 +1,6 @@
-"""Backends whose kernels all run in driver.cpp: NEON under qemu, and this machine's widest vectors under sanitizers.
+"""Backends whose kernels all run in driver.cpp: NEON under qemu, emulated AVX-512, and this machine's under sanitizers.
 
-Both builds lack OpenMP, so they also cover the std::thread launcher.
+These builds lack OpenMP, so they also cover the std::thread launcher.
 
 A call is the kernel's number and then its tuple. Each item has a tag: n for None or (), i and f for numbers, t for a
 tuple with its length, and m for a tensor's memory with its size. The reply is the number of invalid rows, and then for
@@ -62,7 +62,7 @@ def _encoded(item):
 def _built(compiler, flags):
     """The program, named by a hash of all that goes into it."""
     command = [compiler, "-std=c++17", "-w", "-ffp-contract=off", "-pthread", "-DMDM_ISA=driven", f"-I{CSRC}", *flags]
-    inputs = [HERE / "driver.cpp", HERE / "faults.h", *sorted(CSRC.glob("c[op]*/*.*"))]
+    inputs = [HERE / "driver.cpp", *sorted(HERE.glob("*.h")), *sorted(CSRC.glob("c[op]*/*.*"))]
     digest = hashlib.sha256(repr((command, [path.read_bytes() for path in inputs])).encode())
     program = ROOT / "build" / "drivers" / digest.hexdigest()[:16]
     if not program.exists():
@@ -135,6 +135,12 @@ def Neon():
     if platform.machine() in ("aarch64", "arm64"):
         raise Unavailable("the cpu backend is NEON here")
     return Driver("aarch64-linux-gnu-g++", ["-O2", "-static"], ["qemu-aarch64"])
+
+
+def Avx512():
+    if torch.backends.cpu.get_cpu_capability() != "AVX2":
+        raise Unavailable("it stands in for AVX-512 on a processor that has only AVX2")
+    return Driver("g++", ["-O1", "-mavx2", "-mfma", "-mf16c", f"-include{HERE}/avx512.h"])
 
 
 def Sanitized():

@@ -24,7 +24,7 @@ WEIGHT_ERROR, MASS_ERROR = map(int, re.search(r"kWeightError = (\d+) \* 0x1p-24,
 pytestmark = pytest.mark.skipif("cpu" not in backends.available(), reason="the C++ extension was not built")
 
 
-@pytest.fixture(params=["cpu", "cpu-avx2", "cpu-baseline", "cpu-neon"])
+@pytest.fixture(params=["cpu", "cpu-avx2", "cpu-baseline", "cpu-neon", "cpu-avx512-emulated"])
 def width(request):
     if problem := problem_with(TARGETS[request.param]):
         pytest.skip(problem)
