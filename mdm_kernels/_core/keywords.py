@@ -72,8 +72,8 @@ class Numbers(Keyword):
         return (values > 0 if self.positive else values >= 0) & (values <= self.high) & (values < math.inf)
 
     def parse(self, value: Any, leading: Sequence[int], device: torch.device) -> float | PerRow:
-        if type(value) is float and 0 < value < self.high and not is_compiling():
-            return value  # The usual case, in the fewest steps.
+        if type(value) is float and not is_compiling() and 0 < value < self.high:
+            return value  # The usual case, in the fewest steps. A compiler would guard on the range.
         if type(value) is not float and type(value) is not int:
             if value is None:
                 return self.off
@@ -109,7 +109,9 @@ class Counts(Numbers):
         return checks.integer(self.name, value, 0)
 
     def parse(self, value: Any, leading: Sequence[int], device: torch.device) -> float | PerRow:
-        return self.check(value) if isinstance(value, int | torch.SymInt) else super().parse(value, leading, device)
+        if isinstance(value, int | float | torch.SymInt):
+            return self.check(value)
+        return super().parse(value, leading, device)
 
     def _converted(self, values: Tensor) -> Tensor:
         return checks.integers(self.name, values)

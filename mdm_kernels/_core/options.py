@@ -130,7 +130,7 @@ def _seed(seed: object, generator: object, leading: Sequence[int], device: torch
         return fresh_seed(device) if generator is None else _seed_from(generator, device)
     if generator is not None:
         raise ValueError("seed and generator contradict each other: pass one of them")
-    if type(seed) is int and 0 <= seed < 2**63:
+    if type(seed) is int and not is_compiling() and 0 <= seed < 2**63:
         return seed
     if isinstance(seed, Tensor):
         return per_row("seed", checks.integers("seed", checks.option_tensor("seed", seed, device)), leading)
