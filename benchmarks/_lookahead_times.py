@@ -112,7 +112,7 @@ def _rank(rank: int, folder: Path, name: str | None, length: int, own_seeds: ran
         dist.barrier()
         return result
 
-    together(masks(model, 4), lookahead=2)  # To warm up.
+    together(x, lookahead=2)  # To warm up.
     runs: dict[str, Run] = {f"one rank, k = {k}": functools.partial(alone, lookahead=k) for k in (1, 2)}
     runs |= {f"two ranks, k = {k}": functools.partial(together, x, lookahead=k) for k in (2, 4)}
     totals = _race(runs, own_seeds)
@@ -125,7 +125,7 @@ def ranks(args: argparse.Namespace) -> Iterator[Record]:
     """Each rank has one thread."""
     name = large_model_name(args)
     length = 4 if args.quick else 64
-    own_seeds = seeds(2, args)
+    own_seeds = seeds(3, args)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank, (Path(folder), name, length, own_seeds), nprocs=2)
         totals = json.loads(Path(folder, "totals.json").read_text())

@@ -107,21 +107,21 @@ def _reveal_and_look(decoder: Decoder, blocks: Blocks, rule: Rule, budgets: Arra
     state = decoder.state
     by_block = _places_by_block(state, blocks)
     index = blocks.index.numpy()
+    block_ends = np.arange(index.shape[1]) - blocks.rank.numpy() + blocks.sizes.numpy()
     sequences = np.flatnonzero(state.totals)
     done = np.zeros_like(sequences)
     spent = np.zeros_like(sequences)  # The calls that the current block has had.
     while len(sequences):
         block = (sequences, index[sequences, done])
         window = by_block[block]
-        is_masked = window >= 0
-        left = is_masked.sum(1)
-        places = left_aligned(is_masked, window)
+        left = block_ends[sequences, done] - done
+        places = left_aligned(window >= 0, window) if decoder.pays_for_each_row else window
         least = least_count(left, budgets[sequences, done] - spent)
         t = times[sequences, done].astype(np.float32)
         revealed = _select_and_wait(decoder, rule, _within_block(sequences, done), places, least, t)
 
-        window[is_masked] = np.where(revealed, -1, places)[places >= 0]
-        by_block[block] = window
+        by_block[block] = -1
+        by_block[(*block, slice(places.shape[1]))] = np.where(revealed, -1, places)
         counts = revealed.sum(1)
         done = done + counts
         spent = (spent + 1) * (counts < left)
@@ -138,6 +138,6 @@ def _select_and_wait(decoder: Decoder, rule: Rule, progress: Progress, places: A
     source = decoder.ask(Call(None if everyone else sequences, own_places, own_t, progress))
     selected = decoder.select(source, decoder.keys(state.calls), rule, Window(places.shape[1], PerRow(counts, 1)))
     outcomes = devices.download(selected.outcomes)
-    if outcomes.min() == Outcome.INVALID:  # Its position would stay masked for ever.
+    if outcomes.min() == Outcome.INVALID.value:  # Its position would stay masked for ever.
         decoder.drawer.refuse(source, int(outcomes.argmin()), state.name)
-    return np.equal(outcomes, Outcome.REVEALED).reshape(places.shape)
+    return (outcomes == Outcome.REVEALED.value).reshape(places.shape)
