@@ -11,9 +11,12 @@ from mdm_kernels._decode.processing import At
 from mdm_kernels._generate import Denoiser, Generation, Step, generate
 from mdm_kernels._ops.ancestral_step import ancestral_step
 from mdm_kernels._ops.confidence_step import confidence_step
+from mdm_kernels._ops.entropy_bound_step import entropy_bound_step
 from mdm_kernels._ops.first_hit import Hit, first_hit
 from mdm_kernels._ops.first_hitting_step import first_hitting_step
 from mdm_kernels._ops.sample import Draw, sample, sample_probs, sample_scored
+from mdm_kernels._ops.sedd_step import sedd_step
+from mdm_kernels._ops.uniform_step import uniform_step
 from mdm_kernels._ops.unmask import unmask
 from mdm_kernels._penalty import Penalty
 from mdm_kernels.samplers import Ancestral, Confidence, FirstHitting
@@ -43,6 +46,7 @@ __all__ = [
     "ancestral_step",
     "backends",
     "confidence_step",
+    "entropy_bound_step",
     "first_hit",
     "first_hitting_step",
     "generate",
@@ -51,6 +55,8 @@ __all__ = [
     "sample_scored",
     "samplers",
     "schedules",
+    "sedd_step",
+    "uniform_step",
     "unmask",
 ]
 

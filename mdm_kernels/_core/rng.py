@@ -22,6 +22,8 @@ class Purpose(enum.IntEnum):
     STAY = 6
     RANK = 7
     SEQUENCE_SEED = 8
+    NOISE = 9
+    ROUTE = 10
 
 
 class RngKeys(NamedTuple):

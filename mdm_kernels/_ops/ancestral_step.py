@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from mdm_kernels._core import checks, devices
+from mdm_kernels._core import checks
 from mdm_kernels._core.capped_race import capped_race
 from mdm_kernels._core.chances import RemaskName, chances, check_remask
 from mdm_kernels._core.drawer import Drawer
@@ -45,14 +45,6 @@ def _ancestral_step(
     return torch.where(won.view(x.shape), tokens.view(x.shape), result)
 
 
-def _mask_rates(schedule: Schedule, times: Tensor) -> Tensor:
-    """float64 [B], whatever a user's schedule returns."""
-    rates = checks.tensor("the schedule's mask rate", schedule.mask_rate(times), times.device)
-    if rates.dtype == torch.float64 and rates.shape == times.shape:
-        return rates
-    return rates.double().expand(times.shape)
-
-
 def ancestral_step(
     x: Tensor,
     logits: Tensor,
@@ -88,15 +80,11 @@ def ancestral_step(
     """
     x = checks.sequences(x)
     mask_id = checks.integer("mask_id", mask_id, 0)
-    start = step_inputs.times("t", t, x)
-    end = step_inputs.times("s", s, x)
-    are_numbers = not isinstance(t, Tensor) and not isinstance(s, Tensor)
-    if s > t if are_numbers else devices.can_look_at(start) and (end > start).any():
-        raise ValueError(f"time runs backwards in sampling, so s must be at most t, got t={t} and s={s}")
+    start, end = step_inputs.interval(t, s, x)
     if given is not None:
         checks.flags("given", given, x.shape, x.device)
-    rate_t = _mask_rates(step_inputs.schedule(schedule), start)
-    rate_s = _mask_rates(schedule, end)
+    rate_t = step_inputs.mask_rates(schedule, start)
+    rate_s = step_inputs.mask_rates(schedule, end)
     rule, strength = check_remask(remask, eta)
     settings = step_inputs.step_settings(logits, x.shape, x, mask_id, draw)
     return _ancestral_step(settings, logits, x, mask_id, rate_t, rate_s, rule, strength, given)

@@ -26,13 +26,16 @@ def sequence_settings(draw: DrawOptions, leading: Sequence[int], device: torch.d
     return settings
 
 
-def step_settings(logits: Tensor, leading: Sequence[int], x: Tensor, mask_id: int, draw: DrawOptions) -> Settings:
+def step_settings(
+    logits: Tensor, leading: Sequence[int], x: Tensor, mask_id: int | None, draw: DrawOptions
+) -> Settings:
     """Check that `logits` is [*leading, V] beside `x`, and resolve the options."""
     device = x.device
     shape = checks.rows("logits", logits, device).shape
     if len(shape) != 3 or shape[0] != leading[0] or shape[1] != leading[1]:
         raise ValueError(f"logits must have shape [{leading[0]}, {leading[1]}, V], got {list(shape)}")
-    check_mask_id(mask_id, shape[2])
+    if mask_id is not None:
+        check_mask_id(mask_id, shape[2])
     return sequence_settings(draw, leading, device)
 
 
@@ -72,10 +75,44 @@ def times(name: str, value: float | Tensor, x: Tensor) -> Tensor:
     return clamped.expand(x.shape[0])
 
 
+def interval(t: float | Tensor, s: float | Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The `times` at which a step starts and ends."""
+    start = times("t", t, x)
+    end = times("s", s, x)
+    are_numbers = not isinstance(t, Tensor) and not isinstance(s, Tensor)
+    if s > t if are_numbers else devices.can_look_at(start) and (end > start).any():
+        raise ValueError(f"time runs backwards in sampling, so s must be at most t, got t={t} and s={s}")
+    return start, end
+
+
 def schedule(value: object) -> Schedule:
     if not isinstance(value, Schedule):
         raise TypeError(f"schedule must be a Schedule, such as mdm_kernels.schedules.Linear(), got {value!r}")
     return value
+
+
+def mask_rates(value: object, at: Tensor) -> Tensor:
+    """float64 [B], whatever a user's schedule returns."""
+    rates = checks.tensor("the schedule's mask rate", schedule(value).mask_rate(at), at.device)
+    if rates.dtype == torch.float64 and rates.shape == at.shape:
+        return rates
+    return rates.double().expand(at.shape)
+
+
+def by_place(values: Tensor, x: Tensor) -> Tensor:
+    """[B L], from one value for each sequence."""
+    return values[:, None].expand(x.shape).reshape(-1)
+
+
+def may_change(x: Tensor, vocabulary: int, given: Tensor | None) -> Tensor:
+    """bool [B, L]: the positions that a step without a mask works on."""
+    is_token = (x >= 0) & (x < vocabulary)
+    return is_token if given is None else is_token & ~given
+
+
+def written(x: Tensor, tokens: Tensor) -> Tensor:
+    """A new x with `tokens` [B L] in it, except where they are -1."""
+    return torch.where(tokens >= 0, tokens, x.reshape(-1)).view(x.shape)
 
 
 def copy_of(x: Tensor) -> Tensor:

@@ -75,6 +75,13 @@ STEPS = {
     ),
     "confidence_step, last": lambda i, **draw: mk.confidence_step(i.x, i.logits, mask_id=MASK, last=[1, 5], **draw),
 }
+#: These flip their coins and make their noise with PyTorch's ops, around the kernels.
+OTHER_FAMILIES = {
+    "sedd_step": lambda i, **draw: mk.sedd_step(i.x, i.logits - 5, i.fractions, 0.4, mask_id=MASK, **draw),
+    "uniform_step": lambda i, **draw: mk.uniform_step(i.x, i.logits, i.fractions, 0.3, given=~i.masked, **draw),
+    "entropy_bound_step": lambda i, **draw: mk.entropy_bound_step(i.x, i.logits, entropy_bound=2.5, **draw),
+}
+STEPS |= OTHER_FAMILIES
 
 #: Keywords of a draw, from the inputs.
 OPTIONS = {

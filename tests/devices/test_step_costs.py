@@ -186,7 +186,8 @@ def events_of(gpu, call, option="plain"):
 
 
 @pytest.mark.parametrize(
-    "name", cases(STEPS | SWAPS, over=["unmask", *(name for name in STEPS if "ancestral" in name)])
+    "name",
+    cases(STEPS | SWAPS, over=["unmask", *calls.OTHER_FAMILIES, *(name for name in STEPS if "ancestral" in name)]),
 )
 def test_a_step_or_swap_has_few_ops(gpu, name):
     assert_few_ops(events_of(gpu, (STEPS | SWAPS)[name]))

@@ -53,6 +53,19 @@ def _confidence_step(x, logits, **draw):
     return mk.confidence_step(x, logits, mask_id=_mask(logits), **options, **draw)
 
 
+def _sedd_step(x, logits, **draw):
+    t = 0.9 / _each(x)
+    return mk.sedd_step(x, logits - 2, t, t / 2, mask_id=_mask(logits), predictor="euler", top_k=9, **draw)
+
+
+def _uniform_step(x, logits, **draw):
+    return mk.uniform_step(x, logits, 1 / _each(x), 0.1, given=x == 0, temperature=0.9, **draw)
+
+
+def _entropy_bound_step(x, logits, **draw):
+    return mk.entropy_bound_step(x, logits, entropy_bound=3.0, given=x == 0, temperature=0.9, **draw)
+
+
 CALLS = {
     call.__name__.lstrip("_"): call
     for call in (
@@ -63,6 +76,9 @@ CALLS = {
         _first_hit_and_unmask,
         _ancestral_step,
         _confidence_step,
+        _sedd_step,
+        _uniform_step,
+        _entropy_bound_step,
     )
 }
 

@@ -1,0 +1,40 @@
+"""Lets a decision that hangs on a row's statistics come out as float64's, at the cost of float32's for most rows."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mdm_kernels._core import sources
+from mdm_kernels._core.drawer import Drawer, Namer
+from mdm_kernels._core.kernels import Drawn, Request, RowStats
+from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._core.sources import Computed, Source
+
+#: Ten times the error that a kernel's statistic may have, and three times the relative one where that is promised.
+TOO_CLOSE = 1e-4
+
+
+def draw_settled(
+    drawer: Drawer,
+    source: Source,
+    keys: RngKeys,
+    request: Request,
+    is_close: Callable[[RowStats], Tensor],
+    name: Namer | None = None,
+) -> Drawn:
+    """A scored draw, in which the entries that `is_close` flags, as bool [N], have float64's statistics.
+
+    On a GPU the second kernel is always launched, as looking would mean a wait. It reads only the flagged rows.
+    """
+    in_float64 = request._replace(force_float64=True)
+    if isinstance(source, Computed):  # Its rows are float64 already, and dear to make twice.
+        return drawer.draw(source, keys, in_float64, name)
+    drawn = drawer.draw(source, keys, request, name)
+    close = is_close(drawn.stats)
+    if drawer.backend.runs_on_host and not close.any():
+        return drawn
+    in_doubt = sources.at_places(source, torch.where(close, sources.places_of(source, close.device), -1))
+    exact = drawer.draw_unchecked(in_doubt, drawer.law, keys, in_float64)
+    assert drawn.table is not None and exact.table is not None
+    return drawn._replace(table=torch.where(close, exact.table, drawn.table))
