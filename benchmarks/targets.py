@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 import mdm_kernels as mk
-from benchmarks import _baselines, _parts, end_to_end, grid, overheads
+from benchmarks import _baselines, _parts, end_to_end, grid, overheads, scoring
 from benchmarks._parts import CPU, Record
 from benchmarks._ratios import checked, race, ratio, row, usual_shape, zipf
 from mdm_kernels._bench import cell, inputs, memory, peers, report, timing
@@ -214,7 +214,8 @@ def redone(args: argparse.Namespace) -> Iterator[Record]:
 
 
 PARTS: dict[str, _parts.Part] = {
-    part.__name__: part for part in (draws, step, scaling, threads, generate, instruction_sets, redone)
+    part.__name__: part
+    for part in (draws, scoring.log_prob, step, scaling, threads, generate, instruction_sets, redone)
 } | overheads.PARTS
 
 

@@ -14,6 +14,7 @@ from mdm_kernels._ops.confidence_step import confidence_step
 from mdm_kernels._ops.entropy_bound_step import entropy_bound_step
 from mdm_kernels._ops.first_hit import Hit, first_hit
 from mdm_kernels._ops.first_hitting_step import first_hitting_step
+from mdm_kernels._ops.log_prob import log_prob
 from mdm_kernels._ops.sample import Draw, sample, sample_probs, sample_scored
 from mdm_kernels._ops.sedd_step import sedd_step
 from mdm_kernels._ops.uniform_step import uniform_step
@@ -50,6 +51,7 @@ __all__ = [
     "first_hit",
     "first_hitting_step",
     "generate",
+    "log_prob",
     "sample",
     "sample_probs",
     "sample_scored",

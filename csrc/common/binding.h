@@ -8,6 +8,7 @@
 
 #include "common/choose.h"
 #include "common/select.h"
+#include "common/weighing.h"
 
 namespace mdm::binding {
 
@@ -65,6 +66,7 @@ inline py::dict field_names() {
   names["RowStats"] = RowStats::kFields;
   names["Canvas"] = Canvas::kFields;
   names["Request"] = Request::kFields;
+  names["Curves"] = Curves::kFields;
   names["Choice"] = Choice::kFields;
   names["Toss"] = Toss::kFields;
   names["Rule"] = Rule::kFields;

@@ -82,8 +82,9 @@ struct Request {
   bool force_float64 = false;
   const double* uniforms = nullptr;
   const int64_t* given = nullptr;
+  double* cutoffs = nullptr;
 
-  MDM_FIELDS(scores, canvas, force_float64, uniforms, given)
+  MDM_FIELDS(scores, canvas, force_float64, uniforms, given, cutoffs)
 };
 
 struct Draw {

@@ -8,11 +8,12 @@
 namespace mdm::cpu {
 
 struct Machine {
-  DrawRows draw_rows;  // For one instruction set.
+  Kernels kernels;
   int threads;
 };
 
 Tally run(const Draw& call, Machine machine);         // launch.cpp
+Tally run(const Weighing& call, Machine machine);     // launch.cpp
 Tally run(const Selection& call, Machine machine);    // select.cpp
 Tally run(const Choice& call, Machine machine);       // choose.cpp
 Tally run(const Toss& call, Machine machine);         // choose.cpp

@@ -2,9 +2,9 @@
 
 namespace mdm::cpu {
 
-#define MDM_DECLARE(isa)                                  \
-  namespace isa {                                         \
-  Tally draw_rows(const Job&, int64_t, int64_t, double*); \
+#define MDM_DECLARE(isa)         \
+  namespace isa {                \
+  extern const Kernels kKernels; \
   }
 MDM_DECLARE(avx512)
 MDM_DECLARE(avx2)
@@ -18,14 +18,14 @@ const std::vector<InstructionSet>& instruction_sets() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
           __builtin_cpu_supports("avx512vl"))
-        sets.push_back({"avx512", avx512::draw_rows});
-      sets.push_back({"avx2", avx2::draw_rows});
+        sets.push_back({"avx512", avx512::kKernels});
+      sets.push_back({"avx2", avx2::kKernels});
     }
 #endif
 #if defined(__aarch64__)
-    sets.push_back({"neon", baseline::draw_rows});
+    sets.push_back({"neon", baseline::kKernels});
 #else
-    sets.push_back({"baseline", baseline::draw_rows});
+    sets.push_back({"baseline", baseline::kKernels});
 #endif
     return sets;
   }();

@@ -9,7 +9,7 @@ namespace mdm::cpu {
 
 struct InstructionSet {
   const char* name;
-  DrawRows draw_rows;
+  Kernels kernels;
 };
 
 // Widest first, and never empty.

@@ -1,7 +1,7 @@
 // A draw, with what the CPU kernels need besides.
 #pragma once
 
-#include "common/draw.h"
+#include "common/weighing.h"
 #include "cpu/fault_site.h"
 
 namespace mdm::cpu {
@@ -53,5 +53,12 @@ struct Tally {
 };
 
 using DrawRows = Tally (*)(const Job& job, int64_t begin, int64_t end, double* scratch);
+using WeighRows = void (*)(const Job& job, const Weighing& call, int64_t begin, int64_t end);
+
+// What is compiled once for each instruction set.
+struct Kernels {
+  DrawRows draw_rows;
+  WeighRows weigh_rows;
+};
 
 }  // namespace mdm::cpu

@@ -3,6 +3,7 @@
 #include "cpu/gumbel.h"
 #include "cpu/inverse_cdf.h"
 #include "cpu/short_rows.h"
+#include "cpu/weigh.h"
 
 namespace mdm::cpu {
 namespace {
@@ -43,6 +44,7 @@ int draw_row(const Job& job, int64_t n, RowLaw own, double* scratch, RowStats& s
   if (filtered) {
     WeighedRow<Real> weighed;
     if (!apply_filters(job, row, own, filter_scratch, weighed)) return kUncertain;
+    if (job.request.cutoffs) job.request.cutoffs[n] = row.cutoff;
     weighed.values && inverts && !processed ? masses.add_all(row, weighed) : row.revisit(feed);
   }
   if ((sums && !masses.finish(row)) || (raw_sums && !raw_masses.finish(row))) return kUncertain;
@@ -100,10 +102,6 @@ void finish_short_rows(const Job& job, const int64_t* entries, int count, double
   }
 }
 
-}  // namespace
-
-namespace MDM_ISA {
-
 Tally draw_rows(const Job& job, int64_t begin, int64_t end, double* scratch) {
   Tally tally;
   const bool are_short = ShortRows::suit(job);
@@ -127,5 +125,21 @@ Tally draw_rows(const Job& job, int64_t begin, int64_t end, double* scratch) {
   return tally;
 }
 
+void weigh_rows(const Job& job, const Weighing& call, int64_t begin, int64_t end) {
+  for (int64_t n = begin; n < end; ++n) {
+    if (job.rows.place(n) < 0) {
+      memset(call.weights_of(n), 0, call.weights_of(n + 1) - call.weights_of(n));
+      continue;
+    }
+    const double temperature = job.row_law(n).temperature;
+    const bool is_done = suits_float32(job, temperature) && weigh_in_float32(job, call, n, temperature);
+    if (!is_done) weigh_in_float64(job, call, n, temperature);
+  }
+}
+
+}  // namespace
+
+namespace MDM_ISA {
+extern const Kernels kKernels = {draw_rows, weigh_rows};
 }  // namespace MDM_ISA
 }  // namespace mdm::cpu

@@ -1,5 +1,6 @@
-// Shares the rows of a draw out among threads. A row is always done whole by one, so the count changes no result.
+// Shares the rows of a call out among threads. A row is always done whole by one, so the count changes no result.
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -43,47 +44,81 @@ void on_threads(int threads, Work work) {
 #endif
 }
 
-std::vector<int32_t> index_excluded(const Job& job) {
-  std::vector<int32_t> from(Scratch::blocks(job) + 1);
-  for (int e = 0; e < job.law.exclude.count; ++e) ++from[job.law.exclude[e] / kBlock + 1];
-  for (size_t b = 1; b < from.size(); ++b) from[b] += from[b - 1];
-  return from;
+// `index` is the memory that the job's `excluded_from` points into.
+Job job_for(const Draw& call, std::vector<int32_t>& index) {
+  Job job = {call};
+  if (job.law.exclude.count == 0) return job;
+  index.resize(Scratch::blocks(job) + 1);
+  for (int e = 0; e < job.law.exclude.count; ++e) ++index[job.law.exclude[e] / kBlock + 1];
+  for (size_t b = 1; b < index.size(); ++b) index[b] += index[b - 1];
+  job.excluded_from = index.data();
+  return job;
+}
+
+int64_t row_cost(const Rows& rows) { return rows.vocabulary + kRowOverhead; }
+
+int threads_for(const Rows& rows, int64_t count, int most) {
+  return std::max<int64_t>(1, std::min<int64_t>({forked ? 1 : most, count, count * row_cost(rows) / kTask}));
+}
+
+// Calls work(thread, begin, end) until every entry is done. Rows differ in cost, so they are handed out as threads come
+// free: in long runs at first, for the prefetcher's sake.
+template <class Work>
+void share_rows(const Rows& rows, int threads, Work work) {
+  const int64_t shortest_run = std::max<int64_t>(1, kTask / 2 / row_cost(rows));
+  std::atomic<int64_t> next{0};
+  on_threads(threads, [&](int thread) {
+    for (;;) {
+      const int64_t run = std::max(shortest_run, (rows.size - next) / (8 * threads));
+      const int64_t begin = next.fetch_add(run);
+      if (begin >= rows.size) return;
+      work(thread, begin, std::min(begin + run, rows.size));
+    }
+  });
+}
+
+// Fresh memory costs a fault for each page, which with small pages takes several times as long as filling them.
+void ask_for_huge_pages([[maybe_unused]] char* begin, [[maybe_unused]] char* end) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (reinterpret_cast<uintptr_t>(begin) + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t last = reinterpret_cast<uintptr_t>(end) / kHugePage * kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);  // It is only advice.
+#endif
 }
 
 }  // namespace
 
 Tally run(const Draw& call, Machine machine) {
-  Job job = {call};
-  const DrawRows draw_rows = machine.draw_rows;
+  std::vector<int32_t> index;
+  const Job job = job_for(call, index);
   const Rows& rows = job.rows;
-  std::vector<int32_t> excluded_from;
-  if (job.law.exclude.count > 0) job.excluded_from = (excluded_from = index_excluded(job)).data();
-
   const int64_t read =
       rows.places ? std::count_if(rows.places, rows.places + rows.size, [](int64_t i) { return i >= 0; }) : rows.size;
-  const int64_t row_cost = rows.vocabulary + kRowOverhead;
-  const int threads =
-      std::max<int64_t>(1, std::min<int64_t>({forked ? 1 : machine.threads, read, read * row_cost / kTask}));
+  const int threads = threads_for(rows, read, machine.threads);
 
   // Allocated here, where running out of memory can still become an exception. Aligned to a cache line.
   const int64_t each = Scratch::doubles(job);
   const std::unique_ptr<double[]> memory(new double[threads * each + 8]);
   double* const scratch = memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) % 64) / sizeof(double);
-  if (threads == 1) return draw_rows(job, 0, rows.size, scratch);
+  if (threads == 1) return machine.kernels.draw_rows(job, 0, rows.size, scratch);
 
-  // Rows differ in cost, so they are handed out as threads come free: in long runs at first, for the prefetcher's sake.
-  const int64_t shortest_run = std::max<int64_t>(1, kTask / 2 / row_cost);
-  std::atomic<int64_t> next{0}, invalid{0}, redone{0};
-  on_threads(threads, [&](int thread) {
-    for (;;) {
-      const int64_t run = std::max(shortest_run, (rows.size - next) / (8 * threads)), begin = next.fetch_add(run);
-      if (begin >= rows.size) return;
-      const Tally tally = draw_rows(job, begin, std::min(begin + run, rows.size), scratch + thread * each);
-      invalid += tally.invalid;
-      redone += tally.redone;
-    }
+  std::atomic<int64_t> invalid{0}, redone{0};
+  share_rows(rows, threads, [&](int thread, int64_t begin, int64_t end) {
+    const Tally tally = machine.kernels.draw_rows(job, begin, end, scratch + thread * each);
+    invalid += tally.invalid;
+    redone += tally.redone;
   });
   return {invalid, redone};
+}
+
+Tally run(const Weighing& call, Machine machine) {
+  std::vector<int32_t> index;
+  const Job job = job_for(call.draw, index);
+  ask_for_huge_pages(call.weights, call.weights_of(job.rows.size));
+  share_rows(job.rows, threads_for(job.rows, job.rows.size, machine.threads),
+             [&](int, int64_t begin, int64_t end) { machine.kernels.weigh_rows(job, call, begin, end); });
+  return {};
 }
 
 }  // namespace mdm::cpu

@@ -14,7 +14,7 @@ namespace {
 template <class Call>
 std::pair<int64_t, int64_t> bound(py::handle fields, size_t instruction_set, int threads) {
   const Call call = binding::parse<Call>(fields);
-  const Machine machine = {instruction_sets().at(instruction_set).draw_rows, threads};
+  const Machine machine = {instruction_sets().at(instruction_set).kernels, threads};
   const py::gil_scoped_release release;
   const Tally tally = run(call, machine);
   return {tally.invalid, tally.redone};
@@ -33,6 +33,7 @@ PYBIND11_MODULE(_cpu_native, module) {
   module.def("field_names", binding::field_names);
   module.def("draw", cpu::bound<Draw>);
   module.def("select", cpu::bound<Selection>);
+  module.def("weigh", cpu::bound<Weighing>);
   module.def("choose", cpu::bound<Choice>);
   module.def("toss", cpu::bound<Toss>);
   module.def("random_words", cpu::bound<RandomWords>);

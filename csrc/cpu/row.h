@@ -90,7 +90,12 @@ class Row {
   // After `survey`.
   Block<Real> read(int b) {
     if (blocks == 1 && cutoff == nothing) return {buffers_[0], 0, size_of(job_.rows.vocabulary)};
-    const V least = splat(cutoff), none = splat(nothing);
+    return read_at_least(b, cutoff);
+  }
+
+  // At any time.
+  MDM_INLINE Block<Real> read_at_least(int b, Real own_cutoff) {
+    const V least = splat(own_cutoff), none = splat(nothing);
     return fill(b, buffers_[1], [&](int, V x) { return x < least ? none : x; });
   }
 

@@ -37,6 +37,7 @@ class Decision {
     if (greedy) token = argmax;
     if (scores == Scores::kNone) return {token};
     const Measures measures = scoring ? measure(tile, argmax, token) : Measures::of_point(token, top_, call_.given(n_));
+    if (call_.request.cutoffs && lane() == 0) call_.request.cutoffs[n_] = cutoff_;
     return {token, measures.stats()};
   }
 

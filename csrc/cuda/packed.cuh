@@ -74,6 +74,7 @@ class PackedRow {
       const Measures measures = measure(scores == Scores::kRaw ? -kInfinity : cutoff, argmax, result.token);
       const bool is_point = scores == Scores::kProcessed && greedy;
       result.stats = (is_point ? Measures::of_point(argmax, top_, call_.given(n_)) : measures).stats();
+      if (call_.request.cutoffs && valid_ && first_ == 0) call_.request.cutoffs[n_] = cutoff;
     }
     return valid_ ? result : Result{};
   }

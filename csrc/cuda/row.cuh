@@ -30,11 +30,12 @@ class Row {
     if (any_excluded(law_.exclude, first, first + extent(kGroups))) exclude(first, x);
   }
 
-  // One logit of a valid row, as `read` gives it.
-  MDM_DEVICE double logit(int token) const {
-    const bool drawable = law_.allowed.allows(law_.allowed.row(place_), token) && !law_.exclude.contains(token);
-    return drawable ? stored<double>(token) : -kInfinity;
+  MDM_DEVICE bool is_banned(int token) const {
+    return !law_.allowed.allows(law_.allowed.row(place_), token) || law_.exclude.contains(token);
   }
+
+  // One logit of a valid row, as `read` gives it.
+  MDM_DEVICE double logit(int token) const { return is_banned(token) ? -kInfinity : stored<double>(token); }
 
   MDM_DEVICE int vocabulary() const { return rows_.vocabulary; }
 

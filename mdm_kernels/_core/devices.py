@@ -85,6 +85,13 @@ def download(values: Tensor) -> NDArray[Any]:
     return values.numpy(force=True)
 
 
+def wait_for(values: Tensor) -> NDArray[Any]:
+    """`download`, for a check that the user has asked for."""
+    if is_capturing(values.device):
+        raise ValueError("check=True waits for the device, which a CUDA graph cannot: leave check at its default")
+    return download(values)
+
+
 def delivered(result: Tensor, device: torch.device) -> Tensor:
     """`result` on the caller's device, in float32 if that has no float64."""
     if result.is_floating_point() and with_float64(device) != device:

@@ -13,6 +13,7 @@ from mdm_kernels._core import devices, invalid, rng, sources
 from mdm_kernels._core.kernels import (
     TOKENS_ONLY,
     Backend,
+    Curves,
     Drawn,
     Outcome,
     Request,
@@ -73,7 +74,7 @@ class Drawer:
         if not drawn.all_valid and (self.check or self.backend.runs_on_host):
             places = sources.stored(source).places
             failed = drawn.tokens < 0 if places is None else (drawn.tokens < 0) & (places.view(-1) >= 0)
-            self._report(source, _wait_for(failed).nonzero()[0], name, request.uniforms)
+            self._report(source, devices.wait_for(failed).nonzero()[0], name, request.uniforms)
         return drawn
 
     def reveal(self, source: Source, keys: RngKeys, request: Request, name: Namer | None = None) -> None:
@@ -98,16 +99,31 @@ class Drawer:
         table = torch.full(shape, math.nan, dtype=torch.float64, device=device) if request.scores else None
         all_valid = True
         for entries in self._chunks(rows, places):
-            numbers = torch.arange(len(entries), device=device)
-            chunk = Rows(sources.read(self._with_bias(source), entries), len(entries), places[entries], numbers)
-            uniforms = None if request.uniforms is None else request.uniforms.view(-1)[entries]
-            given = None if request.given is None else request.given.view(-1)[entries]
-            drawn = draw(chunk, request._replace(uniforms=uniforms, given=given))
+            part = request.take(entries)
+            drawn = draw(self._copy_of(source, entries, places), part)
             tokens[entries] = drawn.tokens
+            if request.cutoffs is not None and part.cutoffs is not None:
+                request.cutoffs[entries] = part.cutoffs
             if table is not None and drawn.table is not None:
                 table[:, entries] = drawn.table
             all_valid = all_valid and drawn.all_valid
         return Drawn(tokens, table, all_valid)
+
+    def weigh(self, rows: Rows, curves: Curves) -> Tensor:
+        """`Backend.weigh`, with the bias."""
+        if self._reads_in_place(rows) and rows.size:
+            return self.backend.weigh(rows, self.law, curves)
+        places = sources.places_of(rows, home(self.backend, rows.values.device))
+        weights = torch.zeros(rows.size, rows.values.shape[-1], dtype=rows.values.dtype, device=places.device)
+        for entries in self._chunks(rows, places):
+            own_curves = Curves(*(part[entries] for part in curves))
+            chunk = self.backend.weigh(self._copy_of(rows, entries, places), self.law, own_curves)
+            weights[entries] = chunk.to(weights.dtype)
+        return weights
+
+    def _copy_of(self, source: Source, entries: Tensor, places: Tensor) -> Rows:
+        numbers = torch.arange(len(entries), device=entries.device)
+        return Rows(sources.read(self._with_bias(source), entries), len(entries), places[entries], numbers)
 
     def _chunks(self, rows: Rows, places: Tensor) -> tuple[Tensor, ...]:
         """The entries to compute. On a GPU that is all of them, as finding the skipped ones would mean a wait."""
@@ -127,7 +143,7 @@ class Drawer:
         else:
             selected = self._select_from_exact_draws(source, keys, request, rule, window)
         if not selected.all_valid and (self.check or self.backend.runs_on_host):
-            self._report(source, (_wait_for(selected.outcomes) == Outcome.INVALID).nonzero()[0], name)
+            self._report(source, (devices.wait_for(selected.outcomes) == Outcome.INVALID).nonzero()[0], name)
         return selected
 
     def _select_from_exact_draws(
@@ -210,9 +226,3 @@ class Drawer:
         row = sources.read(source, entries)[0]
         allowed = None if self.law.allowed is None else sources.is_allowed(self.law.allowed, places, len(row))[0]
         raise ValueError(f"{subject} {invalid.cause(row, self.law, allowed)}")
-
-
-def _wait_for(values: Tensor) -> NDArray[Any]:
-    if devices.is_capturing(values.device):
-        raise ValueError("check=True waits for the device, which a CUDA graph cannot: leave check at its default")
-    return devices.download(values)

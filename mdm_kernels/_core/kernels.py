@@ -78,6 +78,16 @@ class Request(NamedTuple):
     force_float64: bool = False  # Do whole rows in float64, so that statistics are good to float64 rounding.
     uniforms: Tensor | None = None  # float64 [N]: the inverse CDF's u. Outside [0, 1) it makes its row invalid.
     given: Tensor | None = None  # int64 [N]: the tokens of `given_logprob`. None is -1.
+    # float64 [N], full of -inf. A valid row with PROCESSED scores and a temperature above 0 writes a value that parts
+    # the tokens that its filters keep, which are at least that, from the others.
+    cutoffs: Tensor | None = None
+
+    def take(self, entries: Tensor) -> "Request":
+        """For some of the entries, with copies of their parts."""
+        uniforms, given, cutoffs = (
+            None if part is None else part.view(-1)[entries] for part in (self.uniforms, self.given, self.cutoffs)
+        )
+        return self._replace(uniforms=uniforms, given=given, cutoffs=cutoffs)
 
 
 TOKENS_ONLY = Request()
@@ -92,6 +102,17 @@ class Drawn(NamedTuple):
     def stats(self) -> RowStats:
         assert self.table is not None
         return RowStats(*self.table.unbind())
+
+
+class Curves(NamedTuple):
+    """A token with the logit x weighs height exp((x - top) / T), or 0 if x is below the cutoff. float64 [N] each.
+
+    Unless the rows are float64, float32 holds each top and cutoff exactly.
+    """
+
+    tops: Tensor  # No token that has weight lies above its row's.
+    heights: Tensor
+    cutoffs: Tensor
 
 
 class Choice(NamedTuple):
@@ -217,6 +238,14 @@ class Backend(abc.ABC):
         `rule.scores`, the revealed rows are read again. It has no `uniforms` or `given`. With `drawn`, those tokens and
         statistics are taken as exact and `rows.values` is not read; `request.scores` is then NONE or `rule.scores`, and
         the rule has no `counted`.
+        """
+
+    @abc.abstractmethod
+    def weigh(self, rows: Rows, law: Law, curves: Curves) -> Tensor:
+        """[N >= 1, V] in the rows' dtype: each token's weight, and 0 where it is banned or its entry is skipped.
+
+        The rows are valid logits, with temperatures above 0. The law's filters are ignored. Before it is rounded, a
+        weight is within 3e-5 of its own size, plus 1e-29 of its height; for float64 rows, within 1e-12 and 1e-300.
         """
 
     @abc.abstractmethod

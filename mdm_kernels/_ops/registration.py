@@ -1,7 +1,7 @@
 """Registers the draws and steps as `torch.ops.mdm_kernels.*`, pure functions of their seeds."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast, get_type_hints
 
 import torch
@@ -17,6 +17,8 @@ from mdm_kernels.backends._registry import copies_to_host, select
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Derivative = Callable[..., tuple[Tensor | None, ...]]
+"""`(gradient of the first result, second result, settings, *tensors)` -> the gradient of each of those tensors."""
 
 _LIBRARY = torch.library.Library("mdm_kernels", "DEF")
 #: Each op has a twin for calls that wait for the device. Inductor leaves that one out of its CUDA graphs.
@@ -35,15 +37,30 @@ def _by_way_of_host(
     return tuple(devices.delivered(part, first.device) for part in result)
 
 
+def _register_derivative(name: str, fields: Sequence[schema.Field], derivative: Derivative) -> None:
+    def save(ctx: Any, inputs: Sequence[object], output: Tensor | tuple[Tensor, Tensor]) -> None:
+        ctx.inputs = [None if isinstance(value, Tensor) else value for value in inputs]
+        tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+        ctx.save_for_backward(*tensors, None if isinstance(output, Tensor) else output[1])
+
+    def backward(ctx: Any, upstream: Tensor, *_: object) -> tuple[object, ...]:
+        *tensors, second_result = ctx.saved_tensors
+        flat = [value if tensor is None else tensor for value, tensor in zip(ctx.inputs, tensors, strict=True)]
+        gradients = derivative(upstream, second_result, *schema.unflatten(fields, iter(flat)))
+        return (None,) * (len(flat) - len(gradients)) + gradients
+
+    torch.library.register_autograd(f"mdm_kernels::{name}", backward, setup_context=save, lib=_LIBRARY)
+
+
 def operator(
-    fake: Callable[..., Any],
+    fake: Callable[..., Any], derivative: Derivative | None = None
 ) -> Callable[
     [Callable[Concatenate[Backend, Settings, Arguments], Result]], Callable[Concatenate[Settings, Arguments], Result]
 ]:
     """Register `function(backend, settings, first_tensor, ...)`, with a schema that follows from its annotations.
 
     Callers leave out the backend, and `fake` also the settings. A call goes through the dispatcher only while it is
-    being traced, which saves eager ones tens of microseconds.
+    being traced or needs a gradient, which saves the others tens of microseconds.
     """
 
     def register(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -78,15 +95,21 @@ def operator(
             _LIBRARY.define(signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
             _LIBRARY.impl(name + overload, run_flat, "CompositeExplicitAutograd")
             torch.library.register_fake(f"mdm_kernels::{name}{overload}", fake_flat, lib=_LIBRARY)
+            if derivative is not None:
+                _register_derivative(name + overload, fields, derivative)
         packet = getattr(torch.ops.mdm_kernels, name)
         plain, waiting = packet.default, packet.waiting
 
         @functools.wraps(function)
         def call(settings: Settings, first: Tensor, *rest: object) -> Result:
-            if not is_traced() and type(first) is Tensor and not first.is_meta:
+            is_recorded = derivative is not None and first.requires_grad and torch.is_grad_enabled()
+            if not is_traced() and type(first) is Tensor and not first.is_meta and not is_recorded:
                 return run(settings, first, *rest)
+            flat = schema.flatten(fields, (settings, first, *rest))
+            if not is_recorded:
+                flat = [value.detach() if isinstance(value, Tensor) else value for value in flat]
             waits = settings.check or copies_to_host(settings.backend, first.device)
-            return cast(Result, (waiting if waits else plain)(*schema.flatten(fields, (settings, first, *rest))))
+            return cast(Result, (waiting if waits else plain)(*flat))
 
         return call
 

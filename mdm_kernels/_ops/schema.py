@@ -62,7 +62,7 @@ def flatten(fields: Sequence[Field], values: Sequence[Any]) -> list[Any]:
         elif field.kind == "SymInt[]":
             flat.append(list(value))
         else:
-            flat.append(value.detach() if isinstance(value, Tensor) else value)
+            flat.append(value)
     return flat
 
 

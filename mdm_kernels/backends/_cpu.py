@@ -18,7 +18,7 @@ class Cpu(Native):
             self.native = importlib.import_module("mdm_kernels.backends._cpu_native")
         except ModuleNotFoundError:
             raise Unavailable("the C++ extension was not built: install a C++17 compiler and reinstall") from None
-        if not hasattr(self.native, "select"):
+        if not hasattr(self.native, "weigh"):
             raise Unavailable("the C++ extension is out of date: install mdm_kernels again")
         supported = self.native.instruction_sets()
         self.instruction_set: str = instruction_set or os.environ.get("MDM_KERNELS_CPU") or supported[0]

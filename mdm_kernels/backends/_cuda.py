@@ -32,7 +32,7 @@ class Cuda(Native):
             raise Unavailable("it was not built: install mdm_kernels again with nvcc on PATH") from None
         except ImportError as error:
             raise Unavailable(f"its compiled module does not load: {error}") from None
-        if not hasattr(native, "select"):
+        if not hasattr(native, "weigh"):
             raise Unavailable(f"{_MODULE} is out of date: install mdm_kernels again with nvcc on PATH")
         self._native = native
 

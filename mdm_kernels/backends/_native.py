@@ -10,7 +10,19 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.kernels import Backend, Choice, Drawn, Request, Rows, RowStats, Rule, Selected, Toss, Window
+from mdm_kernels._core.kernels import (
+    Backend,
+    Choice,
+    Curves,
+    Drawn,
+    Request,
+    Rows,
+    RowStats,
+    Rule,
+    Selected,
+    Toss,
+    Window,
+)
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import FORMATS
 from mdm_kernels._core.rng import Purpose, RngKeys
@@ -74,6 +86,13 @@ class Native(Backend):
         draw = (_rows(rows), _law(law, device), keys, request, tokens, stats)
         lowered = rule._replace(last=_id_set(rule.last, device)) if rule.last else rule  # type: ignore[arg-type]
         return Selected(table, self.run("select", device, (draw, lowered, window, table)))
+
+    def weigh(self, rows: Rows, law: Law, curves: Curves) -> Tensor:
+        values = rows.values
+        weights = values.new_empty(rows.size, values.shape[-1])
+        draw = (_rows(rows), _law(law, values.device), None, None, None, None)
+        self.run("weigh", values.device, (draw, curves, weights))
+        return weights
 
     def choose(self, choice: Choice, keys: RngKeys) -> Tensor:
         x = choice.x

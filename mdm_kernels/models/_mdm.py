@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from mdm_kernels import _files
 from mdm_kernels._core import checks
 from mdm_kernels._generate import Generation, generate
+from mdm_kernels._ops.log_prob import log_prob
 from mdm_kernels.models import _checkpoint, _config, _layers, _losses, _memory
 from mdm_kernels.models._config import MDMConfig, config_from_json, config_to_json
 from mdm_kernels.models._kv_cache import ApproximateCache, BlockCausalCache, KeyValueCache, Stretch
@@ -135,9 +135,8 @@ class MDM(nn.Module):
         masked = masked.to(x.device)
         weight = weight.clamp(max=max_weight).float().to(x.device)
         logits = self._logits_of_masked(x, masked, self._sigma(x, t))
-        never_mask = logits.new_zeros(self.config.vocab_size, dtype=torch.promote_types(logits.dtype, torch.float32))
-        never_mask[self.mask_id] = -math.inf
-        nats = F.cross_entropy(logits + never_mask, x[masked].long(), reduction="none")
+        # Unchecked, so that a run that diverges gets a loss of NaN, which its trainer knows how to handle.
+        nats = -log_prob(logits, x[masked], exclude=(self.mask_id,), check=False)
         nats = nats.new_zeros(x.shape).masked_scatter(masked, nats)
         total = nats.sum(1) * weight if size is None else (nats * weight).sum(1)
         return total / real.sum(1).clamp(min=1)

@@ -9,7 +9,7 @@
 #include "cpu/calls.h"
 
 namespace mdm::cpu::driven {
-Tally draw_rows(const Job&, int64_t, int64_t, double*);
+extern const Kernels kKernels;
 }
 
 namespace {
@@ -78,7 +78,7 @@ void serve() {
   Call call;
   std::vector<Block> blocks;
   read(getchar(), call, blocks);
-  send(cpu::run(call, {cpu::driven::draw_rows, kThreads}).invalid);
+  send(cpu::run(call, {cpu::driven::kKernels, kThreads}).invalid);
   for (const Block& block : blocks) {
     send(block.writable);
     if (block.writable) fwrite(block.data, 1, block.bytes, stdout);
@@ -91,6 +91,7 @@ void serve() {
 
 int main() {
   // The order of KERNELS in out_of_process.py.
-  void (*const kernels[])() = {serve<Draw>, serve<Selection>, serve<Choice>, serve<Toss>, serve<RandomWords>};
+  void (*const kernels[])() = {serve<Draw>, serve<Selection>,   serve<Choice>,
+                               serve<Toss>, serve<RandomWords>, serve<Weighing>};
   for (int kernel; (kernel = getchar()) != EOF;) kernels[kernel]();
 }

@@ -16,7 +16,7 @@ from tests.cuda import builds
 pytestmark = pytest.mark.toolchain
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
-KERNELS = 18
+KERNELS = 20
 FLOAT64 = ("DADD", "DMUL", "DFMA", "DSETP", "F2F")
 
 

@@ -27,6 +27,7 @@ FAULTS = {
     "single load past the row": ("token_exists", "true", "AddressSanitizer"),
     "prefetch past the row": ("prefetch_end", "0", "AddressSanitizer"),
     "skipped row read": ("skipped", "false", "AddressSanitizer"),
+    "weight written past the row": ("weight_exists", "true", "AddressSanitizer"),
     "shared memory too small": ("room_for_totals", "{} - 1", "AddressSanitizer"),
     "no room for cutoffs": ("room_for_cutoff", "0", "AddressSanitizer"),
     "alignment assumed": ("skew", "0", "misaligned address"),

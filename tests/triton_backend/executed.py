@@ -12,7 +12,7 @@ import tempfile
 
 import torch
 
-from mdm_kernels._core.kernels import Choice, Limit, Rank, Remask, Rule, Scores, Toss, Window
+from mdm_kernels._core.kernels import Choice, Curves, Limit, Rank, Remask, Rows, Rule, Scores, Toss, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.rng import Purpose, RngKeys
@@ -131,6 +131,13 @@ def select_at_a_limit(backend):
     return all(selects_alike(backend, logits, rule, Window(2, 1), drawn=exact_draws(logits)) for rule in rules)
 
 
+def weigh(backend):
+    logits = mixed_logits(3, 1301, BF16)
+    tops = logits.amax(-1).double()
+    call = Rows(logits, 3, torch.tensor([0, -1, 2])), Law(0.7, exclude=(3,)), Curves(tops, f64(2, 1, -3), tops - 20)
+    return torch.allclose(backend.weigh(*call), Reference().weigh(*call), rtol=2**-7, atol=0)
+
+
 def choose(backend):
     choice = Choice(torch.randint(32, 34, (3, 1500), generator=rng()), 32, PerRow(torch.tensor([4, -1, 2]), 1), 5)
     return torch.equal(backend.choose(choice, KEYS), Reference().choose(choice, KEYS))
@@ -158,7 +165,7 @@ def planted(case, *fault):
 
 
 DRAWS = (inverse_cdf, gumbel, filters, allowed, scored, weights, near_edges, tied_at_min_p)
-OTHERS = (select_near_ties, select_by_each_rule, select_at_a_limit, choose, toss, random_words)
+OTHERS = (select_near_ties, select_by_each_rule, select_at_a_limit, weigh, choose, toss, random_words)
 CASES = {
     **{case.__name__: case for case in DRAWS + OTHERS},
     "planted_float32": planted(select_at_a_limit, "float64-arguments", 'Float64 = Annotated[Any, "float32"]'),

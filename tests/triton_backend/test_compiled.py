@@ -17,6 +17,7 @@ pytestmark = [
 
 JOBS = [("main", 80), ("main", 90), ("main", 100), ("main", 120), ("formats", 90)]
 DRAW_STAGES = ("find_cutoffs", "scan", "finish", "redo", "draw_short")
+OTHER_STAGES = ("rank", "weigh", "choose", "toss", "random_words")
 
 
 def printed_by(module, *arguments, **variables):
@@ -71,7 +72,7 @@ def test_the_machine_code(job, architecture):
     if job != "main":
         return
 
-    assert {name.partition("/")[2] for name in kernels} == {*DRAW_STAGES, "rank", "choose", "toss", "random_words"}
+    assert {name.partition("/")[2] for name in kernels} == {*DRAW_STAGES, *OTHER_STAGES}
     assert found["variants"] == 4, "a number, a rule, a width or an optional tensor caused a recompilation"
     for name, most in [("inverse_cdf/scan", 19), ("gumbel/scan", 29)]:
         scan = kernels[name]

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from mdm_kernels._core.kernels import Backend, Choice, Drawn, Request, Rows, Rule, Selected, Toss, Window
+from mdm_kernels._core.kernels import Backend, Choice, Curves, Drawn, Request, Rows, Rule, Selected, Toss, Window
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels.backends._reference import choose, draw, philox, select
+from mdm_kernels.backends._reference import choose, draw, philox, select, weigh
 
 
 class Reference(Backend):
@@ -24,6 +24,10 @@ class Reference(Backend):
     ) -> Selected:
         with torch.device("cpu"):
             return select.select(rows, law, keys, request, rule, window, drawn)
+
+    def weigh(self, rows: Rows, law: Law, curves: Curves) -> Tensor:
+        with torch.device("cpu"):
+            return weigh.weigh(rows, law, curves)
 
     def choose(self, choice: Choice, keys: RngKeys) -> Tensor:
         with torch.device("cpu"):

@@ -130,6 +130,8 @@ def _draw_chunk(x: Tensor, places: Tensor, law: Law, keys: RngKeys, request: Req
     x, valid = _drawable(x, law, places)
     valid &= own.in_range[:, 0]
     kept = _filter(x, law, own) if law.filtered else x
+    if law.filtered and request.cutoffs is not None:
+        request.cutoffs.copy_(kept.masked_fill(kept == _nothing(law), math.inf).amin(-1))
     if law.gumbel:
         noise = philox.exponentials(keys, places, law.first_token, x.shape[-1]) + law.noise_floor
         tokens = (_log_weights(kept, law, own.temperature) - noise.log()).argmax(-1)
@@ -164,18 +166,22 @@ def write(canvas: Canvas, places: Tensor, tokens: Tensor, logprobs: Tensor | Non
         record[places] = logprobs.masked_fill(~valid | record[places].isnan(), math.nan)
 
 
+def live_chunks(rows: Rows, places: Tensor) -> tuple[Tensor, ...]:
+    """The entries that are not skipped, a few at a time."""
+    live = (places >= 0).nonzero()[:, 0]
+    return live.split(max(1, _CHUNK_ELEMENTS // rows.values.shape[-1])) if len(live) else ()
+
+
 def draw(rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
     places = sources.places_of(rows, torch.device("cpu"))
     tokens = torch.full((rows.size,), -1)
     table = torch.full((len(RowStats._fields), rows.size), math.nan, dtype=torch.float64) if request.scores else None
-    live = (places >= 0).nonzero()[:, 0]
-    for entries in live.split(max(1, _CHUNK_ELEMENTS // rows.values.shape[-1])) if len(live) else ():
-        uniforms = None if request.uniforms is None else request.uniforms.view(-1)[entries]
-        given = None if request.given is None else request.given.view(-1)[entries]
-        x = sources.read(rows, entries).double()
-        tokens[entries], part = _draw_chunk(
-            x, places[entries], law, keys, request._replace(uniforms=uniforms, given=given)
-        )
+    live = places >= 0
+    for entries in live_chunks(rows, places):
+        own = request.take(entries)
+        tokens[entries], part = _draw_chunk(sources.read(rows, entries).double(), places[entries], law, keys, own)
+        if request.cutoffs is not None and own.cutoffs is not None:
+            request.cutoffs[entries] = own.cutoffs
         if table is not None and part is not None:
             table[:, entries] = part
     drawn = Drawn(tokens, table, bool((tokens[live] >= 0).all()))

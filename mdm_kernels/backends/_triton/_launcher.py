@@ -15,6 +15,7 @@ from torch import Tensor
 from mdm_kernels._core.kernels import (
     Backend,
     Choice,
+    Curves,
     Drawn,
     Limit,
     Rank,
@@ -29,7 +30,7 @@ from mdm_kernels._core.kernels import (
 )
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels.backends._triton import _choose, _lowering, _noise, _plan, _records
+from mdm_kernels.backends._triton import _choose, _lowering, _noise, _plan, _records, _weigh
 from mdm_kernels.backends._triton._entry import entry_point, flattened
 from mdm_kernels.backends._triton._language import INTERPRETED
 from mdm_kernels.backends._triton._plan import Machine, Plan, ceil_div
@@ -203,6 +204,18 @@ class Triton(Backend):
     def _run(self, stage: Any, grid: tuple[int, ...], call: tuple[Any, ...], plan: Plan, device: torch.device) -> None:
         with self._on(device):
             self.launch(stage, grid, type(call), flattened(call), plan)
+
+    def weigh(self, rows: Rows, law: Law, curves: Curves) -> Tensor:
+        values = rows.values
+        vocabulary = values.shape[-1]
+        machine = self.machine(values.device)
+        plan = _plan.weigh_plan(values.dtype, vocabulary, machine.coarse)
+        weights = values.new_empty(rows.size, vocabulary)
+        draw = DrawStages(self.launch, machine, rows, law, RngKeys(0), Request()).call
+        draw = draw._replace(filtered=False, batch=_records.Batch(0, rows.size, 0, None))
+        programs = ceil_div(rows.size, plan.rows) * ceil_div(vocabulary, plan.block)
+        self._run(_weigh.weigh, (programs,), _records.Weighing(draw, *curves, weights), plan, values.device)
+        return weights
 
     def choose(self, choice: Choice, keys: RngKeys) -> Tensor:
         x = choice.x

@@ -153,6 +153,12 @@ def rank_plan(width: int, counted: torch.dtype | None, coarse: bool) -> Plan:
 
 
 @functools.lru_cache(maxsize=64)
+def weigh_plan(dtype: torch.dtype, vocabulary: int, coarse: bool) -> Plan:
+    block = _padded(vocabulary)
+    return Plan(_FORMATS[dtype], block=block, rows=(8192 if coarse else 1024) // block, registers=128)
+
+
+@functools.lru_cache(maxsize=64)
 def choose_plan(length: int, coarse: bool) -> Plan:
     block = _padded(length)
     return Plan(block=block, rows=max(256 // block, 4 if coarse else 1))

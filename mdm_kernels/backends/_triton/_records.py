@@ -112,6 +112,7 @@ class Call(NamedTuple):
     force_float64: Switch
     uniforms: Address
     given: Address
+    cutoffs: Address
     tokens: Address
     table: Address
     canvas: Canvas
@@ -163,6 +164,14 @@ class Selection(NamedTuple):
     doubting: Switch = False  # Queue the candidates in doubt, and reveal nothing.
     phases: Int32 = 0
     span: Int32 = 0  # The columns of a sequence for one program.
+
+
+class Weighing(NamedTuple):
+    draw: Call  # Only its rows, its law and its batch are used.
+    tops: Address
+    heights: Address
+    cutoffs: Address
+    weights: Address
 
 
 class Choice(NamedTuple):

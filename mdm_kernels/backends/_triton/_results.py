@@ -91,6 +91,8 @@ def write_statistics(
     stats = (logprob, entropy, margin, margin_deficit, log_normaliser, argmax.to(tl.float64), given_level - log_total)
     for which in tl.static_range(STATS):
         tl.store(statistic(call, which, row.entry.number), tl.where(valid, stats[which], nan()), row.entry.present)
+    if call.cutoffs != 0:
+        tl.store(element(call.cutoffs, row.entry.number, tl.float64), row.cutoff, valid)
     return logprob
 
 

@@ -76,6 +76,7 @@ class DrawStages:
             force_float64=request.force_float64,
             uniforms=None if law.gumbel else request.uniforms,
             given=request.given,
+            cutoffs=request.cutoffs,
             tokens=None,
             table=None,
             canvas=Canvas(*request.canvas or ()),

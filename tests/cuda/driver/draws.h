@@ -35,6 +35,21 @@ inline Integers compare(const Table& table, std::initializer_list<Format> format
   return expected;
 }
 
+// Every token is at the top, so it weighs its row's height.
+inline void every_weight(int vocabulary) {
+  Table table(3, std::vector<float>(vocabulary, 2));
+  table[1].clear();
+  const std::vector<double> tops(3, 2), heights(3, 1);
+  for (const Format format : {Format::kFloat16, Format::kBFloat16, Format::kFloat32, Format::kFloat64}) {
+    const Logits logits(table, format);
+    std::vector<char> weights(3 * vocabulary * element_bytes(format));
+    run(Weighing{{logits.rows()}, {tops.data(), heights.data(), tops.data()}, weights.data()});
+    for (int i = 0; i < 3 * vocabulary; ++i) {
+      expect(stored_value(weights.data(), format, i) == (i / vocabulary != 1), "weight");
+    }
+  }
+}
+
 inline void every_option(int vocabulary) {
   Table table = random_rows(7, vocabulary);
   table[1].clear();

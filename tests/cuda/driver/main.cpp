@@ -51,6 +51,7 @@ void toss(int batch, int length) {
 int main() {
   using namespace mdm::driver;
   ranking_of_given_draws(9, 70);
+  for (const int vocabulary : {5, 2049}) every_weight(vocabulary);
   hairs_from_an_edge();
   crowd_below_the_cutoff();
   many_redos();
