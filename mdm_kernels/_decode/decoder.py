@@ -97,7 +97,8 @@ class Decoder:
     def _set_temperature(self, schedule: Callable[[float], float], progress: Progress) -> None:
         """Always one for each sequence, so that a sequence takes the same path through the kernels in any batch."""
         state = self.state
-        shares, of_sequence = np.unique(progress.done / state.totals[progress.sequences], return_inverse=True)
+        each = progress.done / state.totals[progress.sequences] if progress.share is None else progress.share
+        shares, of_sequence = np.unique(each, return_inverse=True)
         values = [checks.number(f"temperature({share:.4g})", _plain(schedule(share)), 0) for share in shares.tolist()]
         temperatures = np.ones(len(state.totals))
         temperatures[progress.sequences] = np.array(values)[of_sequence]

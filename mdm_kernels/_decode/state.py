@@ -30,6 +30,7 @@ class Progress(NamedTuple):
     done: Array  # The slots that are revealed.
     first: Array  # A slot in the leftmost block that may still change.
     last: Array  # A slot in the rightmost block that is asked for.
+    share: Array | None = None  # What a temperature function gets, if not the share of slots that are revealed.
 
 
 class State:
@@ -87,6 +88,21 @@ class State:
             self.masked |= slots
             self.remaining += len(places)
             self.tokens.view(-1).index_fill_(0, devices.upload(places, self.home), self.mask_id)
+
+    def write(self, slots: Array, tokens: Array, logprobs: Array) -> None:
+        """Put `tokens` at these slots, as of the call under way. All three are [B, M]."""
+        if not slots.any():
+            return
+        places, new, scores = devices.upload_together([self.places[slots], tokens[slots], logprobs[slots]], self.home)
+        self.tokens.view(-1).index_copy_(0, places, new)
+        self.order.view(-1).index_fill_(0, places, self.calls)
+        before = self.logprobs.take(places)
+        self.logprobs.view(-1).index_copy_(0, places, before.where(before.isnan(), scores))  # NaN marks an invalid row.
+        self.mark_revealed(slots)
+
+    def mark_revealed(self, slots: Array) -> None:
+        self.remaining -= int((slots & self.masked).sum())
+        self.masked &= ~slots
 
     def name(self, place: int) -> str:
         sequence, position = divmod(place, self.length)

@@ -4,7 +4,7 @@ from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels.samplers._ancestral import Ancestral
 from mdm_kernels.samplers._confidence import Confidence
 from mdm_kernels.samplers._first_hitting import FirstHitting
-from mdm_kernels.samplers._prediction import Prediction
+from mdm_kernels.samplers._prediction import Prediction, Stats
 from mdm_kernels.samplers._run import Run, Sampler
 
-__all__ = ["Ancestral", "Blocks", "Confidence", "FirstHitting", "Prediction", "Run", "Sampler"]
+__all__ = ["Ancestral", "Blocks", "Confidence", "FirstHitting", "Prediction", "Run", "Sampler", "Stats"]

@@ -17,7 +17,7 @@ from mdm_kernels._decode.decoder import Decoder
 from mdm_kernels._decode.keys import SlotKeys
 from mdm_kernels._decode.lookahead import loop as ahead
 from mdm_kernels._decode.state import Array
-from mdm_kernels.samplers._prediction import Prediction
+from mdm_kernels.samplers._prediction import Prediction, checked_tokens
 from mdm_kernels.schedules import Schedule
 
 
@@ -25,7 +25,7 @@ class Sampler(abc.ABC):
     """Decides which masks each model call reveals, and at what time."""
 
     remasks = False
-    """Set it if `decode` may mask a token of the current block again. `stop` then waits for the block's end."""
+    """Set it if `decode` may remask or rewrite a token of the current block. `stop` then waits for the block's end."""
 
     @abc.abstractmethod
     def decode(self, run: "Run") -> None:
@@ -39,9 +39,10 @@ class Run:
     """
 
     masked: Tensor
-    """Which slots are masked now. Read it; `follow`, `Prediction.reveal` and `remask` change it."""
+    """Which slots are masked now. Read it; the methods that write or remask change it."""
     stopped: Tensor
     """bool [B]: the sequences that `stop` has ended. They have no masks, and `predict` passes over them."""
+    mask_id: int
     schedule: Schedule
     blocks: Blocks
     time_conditioning: bool
@@ -55,6 +56,7 @@ class Run:
         self._keys = keys
         self.masked = torch.from_numpy(decoder.state.masked)
         self.stopped = torch.from_numpy(decoder.state.stopped)
+        self.mask_id = decoder.state.mask_id
         self.schedule = schedule
         self.blocks = blocks
         self.time_conditioning = bool(getattr(decoder.caller.model.denoiser, "time_conditioning", True))
@@ -65,6 +67,10 @@ class Run:
         masked = self._state.masked
         index = self.blocks.index.numpy()
         return torch.from_numpy(masked & (index == np.take_along_axis(index, masked.argmax(1)[:, None], 1)))
+
+    def tokens(self) -> Tensor:
+        """A copy of what each slot holds now, with -1 past a sequence's last. It waits for the device."""
+        return torch.from_numpy(self._state.by_slot(self._state.tokens))
 
     def uniforms(self, index: int | Tensor = 0) -> Tensor:
         """A float64 in [0, 1) for each slot, from its sequence's seed and `index` (an int or [B], below 2^32) alone."""
@@ -108,24 +114,41 @@ class Run:
         reveal_best(self._decoder, self.blocks, rules.check_rule(**rule), steps, self._times(times))
 
     @contextlib.contextmanager
-    def predict(self, wanted: Tensor, t: float | Tensor) -> Iterator[Prediction]:
-        """Call the denoiser at times t [B] for the wanted slots, which must be masked. Other sequences cost nothing."""
+    def predict(self, wanted: Tensor, t: float | Tensor, progress: Tensor | None = None) -> Iterator[Prediction]:
+        """Call the denoiser at times t [B] for the wanted slots. A sequence that wants none costs nothing.
+
+        They must be masked, unless the sampler has `remasks`. A temperature function gets `progress` [B], by default
+        the share of each sequence's slots that are revealed.
+        """
         slots = checks.flags("wanted", wanted, self.masked.shape, CPU).numpy()
-        if (slots & ~self._state.masked & ~self._state.stopped[:, None]).any() or not slots.any():
-            raise ValueError("a sampler must ask for at least one slot, and only for masked ones")
         options = self._decoder.options
+        may_ask = self.blocks.exists.numpy() if options.remasks else self._state.masked
+        if (slots & ~may_ask & ~self._state.stopped[:, None]).any() or not slots.any():
+            raise ValueError(
+                "a sampler must ask for at least one slot, and only for masked ones; "
+                "with remasks = True, for any that exist"
+            )
         if options.lookahead not in (1, "auto"):
             raise ValueError(
                 "lookahead needs a sampler that plans its steps or decodes by confidence, so it contradicts a "
-                "second-order solver, remask, Ancestral with gumbel_cap, and any sampler that calls run.predict"
+                "second-order solver, remask, edit, Ancestral with gumbel_cap, SEDD, UniformNoise, EntropyBound, "
+                "and any sampler that calls run.predict"
             )
         if options.stopper is not None and options.remasks:
             first = slots.argmax(1)
             options.stopper.end_sequences(before=first - self.blocks.rank.numpy()[np.arange(len(first)), first])
         times = self._per_sequence("t", torch.as_tensor(t, device=CPU)).detach().float().numpy()
-        prediction = Prediction(self._decoder, self._keys.ids, slots & self._state.masked, times)
+        shares = None
+        if progress is not None:
+            shares = self._per_sequence("progress", checks.tensor("progress", progress, CPU)).detach().double().numpy()
+        prediction = Prediction(self._decoder, self._keys.ids, slots & ~self._state.stopped[:, None], times, shares)
         yield prediction
         prediction.close()
+
+    def fill(self, slots: Tensor, tokens: Tensor) -> None:
+        """Put `tokens` at those of `slots` that are masked, with no model call, and a log-probability of 0."""
+        chosen = checks.flags("slots", slots, self.masked.shape, CPU).numpy() & self._state.masked
+        self._state.write(chosen, checked_tokens(tokens, chosen, self.mask_id), np.zeros(chosen.shape))
 
     def remask(self, slots: Tensor) -> None:
         """Mask these slots again. Given tokens have no slot, so they are safe."""
