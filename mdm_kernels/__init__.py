@@ -20,6 +20,8 @@ from mdm_kernels._ops.sedd_step import sedd_step
 from mdm_kernels._ops.uniform_step import uniform_step
 from mdm_kernels._ops.unmask import unmask
 from mdm_kernels._penalty import Penalty
+from mdm_kernels._scoring.elbo import Elbo, elbo
+from mdm_kernels._scoring.replay import replay
 from mdm_kernels.samplers import Ancestral, Confidence, FirstHitting
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ __all__ = [
     "Denoiser",
     "Draw",
     "DrawOptions",
+    "Elbo",
     "FirstHitting",
     "Generation",
     "Hit",
@@ -47,11 +50,13 @@ __all__ = [
     "ancestral_step",
     "backends",
     "confidence_step",
+    "elbo",
     "entropy_bound_step",
     "first_hit",
     "first_hitting_step",
     "generate",
     "log_prob",
+    "replay",
     "sample",
     "sample_probs",
     "sample_scored",

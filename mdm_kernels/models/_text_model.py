@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels._generate import Generation, Step, generate
+from mdm_kernels._generate import Generation, Sequences, Step, as_batch, generate
+from mdm_kernels._scoring.elbo import Elbo, elbo
+from mdm_kernels._scoring.replay import replay
 from mdm_kernels.models import (
     _chat,
     _checkpoint,
@@ -124,11 +126,31 @@ class TextModel:
         """
         if isinstance(x, Tensor) and x.dim() == 1:
             x = x[None]
-        options["exclude"] = sorted({*self.exclude, *checks.token_ids("exclude", options.get("exclude"))})
-        if options.get("block_length", 1) is None:
-            options.setdefault("block_align", "masks")  # With no blocks, there is nothing to align.
-        options = {"schedule": self.schedule, **self.defaults, **options}
-        return generate(self.denoiser, x, mask_id=self.mask_id, **options)
+        return generate(self.denoiser, x, **self._with_own(self.defaults, options))
+
+    def elbo(self, x: Sequences, **options: Any) -> Elbo:
+        """`mk.elbo` with this model's mask, schedule, logit shift and excluded ids, to which `exclude` adds.
+
+        A block-causal model is scored in its blocks. Any other is scored whole, even if it generates in blocks.
+        One sequence [L], with its `where`, is a batch of one.
+        """
+        if isinstance(x, Tensor) and x.dim() == 1:
+            x = x[None]
+            if isinstance(options.get("where"), Tensor) and options["where"].dim() == 1:
+                options["where"] = options["where"][None]
+        ids = as_batch(x, -1)
+        if ids.numel() and int(ids.max()) >= self.vocab_size:
+            raise ValueError(f"x holds id {int(ids.max())}, but those of {self.name} are below {self.vocab_size}")
+        is_block_causal = self.defaults.get("block_align") == "absolute"
+        names = ("shift_logits", "block_length", "block_align") if is_block_causal else ("shift_logits",)
+        defaults = {name: value for name, value in self.defaults.items() if name in names}
+        return elbo(self.denoiser, x, **self._with_own(defaults, options))
+
+    def replay(self, generation: Generation, **options: Any) -> Tensor:
+        """`mk.replay` of a run of `generate` with the same `options`."""
+        if isinstance(options.get("x"), Tensor) and options["x"].dim() == 1:
+            options["x"] = options["x"][None]
+        return replay(self.denoiser, generation, **self._with_own(self.defaults, options))
 
     def chat_prompt(self, messages: _chat.Messages, length: int | None = None) -> Tensor:
         """Ids [L]: the conversation in the tokenizer's template, then `length` masks. By default, up to 128."""
@@ -172,6 +194,16 @@ class TextModel:
                     (self._save_network or self.denoiser.model.save_pretrained)(staging)
             if self._codec.save is not None:
                 self._codec.save(staging)
+
+    def _with_own(self, defaults: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        """The caller's keywords on top of the model's."""
+        if "mask_id" in options:
+            raise TypeError(f"{self.name} has its own mask_id, {self.mask_id}: leave it out")
+        merged = {"mask_id": self.mask_id, "schedule": self.schedule, **defaults, **options}
+        merged["exclude"] = sorted({*self.exclude, *checks.token_ids("exclude", options.get("exclude"))})
+        if options.get("block_length", 1) is None and "block_align" not in options:
+            merged["block_align"] = "masks"  # With no blocks, there is nothing to align.
+        return merged
 
     def _template(self) -> _chat.Template:
         keywords = self.denoiser.family.template_keywords if isinstance(self.denoiser, DiffusionLM) else {}
