@@ -1,6 +1,9 @@
-"""Drop-in replacements for the samplers of existing codebases. docs/codebases.md has the line to change in each."""
+"""Drop-in replacements for the samplers of existing codebases. docs/codebases.md has the line to change in each.
 
-from mdm_kernels.compat import dream, fast_dllm, llada, mdlm, radd
+`diffusers` is imported only by name, as it needs that library.
+"""
+
+from mdm_kernels.compat import diffusion_gemma, dream, fast_dllm, llada, mdlm, radd, sedd
 from mdm_kernels.compat._categorical import sample_categorical
 
-__all__ = ["dream", "fast_dllm", "llada", "mdlm", "radd", "sample_categorical"]
+__all__ = ["diffusion_gemma", "dream", "fast_dllm", "llada", "mdlm", "radd", "sample_categorical", "sedd"]

@@ -8,6 +8,7 @@ import torch
 import mdm_kernels as mk
 from mdm_kernels.schedules import Cosine, GeometricSigma, Linear
 from mdm_kernels.testing import assert_law
+from tests.core.memory import at_most_bytes
 from tests.rows import METHODS, f64, problem, rng
 
 DRAWS = 40_000
@@ -188,6 +189,15 @@ def test_a_sequence_with_its_own_seed_ignores_the_batch(step):
     assert torch.equal(step(x, logits, seed=torch.arange(3))[2:], step(x[2:], logits[2:], seed=2))
     assert step(x[:0], logits[:0]).shape == (0, 9)
     assert step(x[:, :0], logits[:, :0]).shape == (3, 0)
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_a_step_makes_no_copy_of_the_logits(step):
+    x = torch.zeros(1, 256, dtype=torch.int64)
+    logits = torch.randn(2**17, generator=rng()).expand(1, 256, -1)  # A copy would take 128 MiB.
+    expected = step(x, logits, seed=1)
+    with at_most_bytes(2**25):
+        assert torch.equal(step(x, logits, seed=1), expected)
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,18 @@ def as_radd(denoiser, batch, length):
     )
 
 
+def sedd_loop(denoiser, batch, length):
+    def model(x, sigma):
+        return denoiser(x, sigma)
+
+    model.eval = lambda: None
+    graph = SimpleNamespace(absorb=True, dim=VOCABULARY, sample_limit=lambda *shape: torch.full(shape, MASK))
+    steps = compat.sedd.get_pc_sampler(
+        graph, lambda t: (t / 128, t), (batch, length), "analytic", 4, device=denoiser.device
+    )
+    return steps(model)
+
+
 #: The swaps that do a whole run, as functions of a denoiser and a prompt [B, P].
 WHOLE_SWAPS = {
     "llada": lambda d, prompt: compat.llada.generate(as_llada(d), prompt, None, 8, 8, 4, mask_id=MASK),
@@ -205,6 +217,7 @@ WHOLE_SWAPS = {
     "mdlm": lambda d, prompt: compat.mdlm.sample(as_mdlm(d, len(prompt), 8)),
     "remdm": lambda d, prompt: compat.mdlm.sample(as_mdlm(d, len(prompt), 8, sampler="remdm-cap", eta=0.3)),
     "radd": lambda d, prompt: compat.radd.sample(as_radd(d, len(prompt), 8), 6),
+    "sedd": lambda d, prompt: sedd_loop(d, len(prompt), 8),
 }
 
 #: Samplers that know their calls without looking at a result.

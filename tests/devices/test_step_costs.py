@@ -240,7 +240,7 @@ def whole_swap(gpu, name):
     return by_step(gpu.record(lambda: WHOLE_SWAPS[name](model, prompt))[1])
 
 
-@pytest.mark.parametrize("name", cases(WHOLE_SWAPS, over=["llada, guidance", "remdm"]))
+@pytest.mark.parametrize("name", cases(WHOLE_SWAPS, over=["llada, guidance", "remdm", "sedd"]))
 def test_a_swapped_loop_has_short_steps(gpu, name):
     for step in whole_swap(gpu, name)[0]:
         assert_few_ops(step)

@@ -8,6 +8,8 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mdm_kernels as mk
+from mdm_kernels.compat._block_refinement import refine
+from mdm_kernels.compat._row_stats import row_stats
 from tests.ecosystem.calls import CALLS, assert_same, differ, every_call, inputs
 
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -43,7 +45,12 @@ def test_every_op_passes_opcheck():
     with OurOps() as recorded:
         every_call(x.T.contiguous().T, logits.requires_grad_(), seed=torch.arange(3), offset=5)
         mk.compat.fast_dllm.get_transfer_index(logits, 0.5, "low_confidence", (x == 18).T.contiguous().T, x, None, 0.2)
+        row_stats(logits, {}, where=x >= 0, given=x.T.contiguous().T)
+        refine(x.T.contiguous().T, logits, (x == 18).T.contiguous().T, x[:, 0], 0.3, 0.2, {"seed": 1})
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("mdm_kernels::")}
+    registered = {
+        name for name in registered if "::log_prob" not in name
+    }  # tests/scoring checks those, with gradients.
     assert {op.name().partition(".")[0] for op, _ in recorded.seen} == {name.partition(".")[0] for name in registered}
     for op, arguments in recorded.seen:
         torch.library.opcheck(op, arguments)
