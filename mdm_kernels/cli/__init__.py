@@ -15,6 +15,7 @@ _COMMANDS = {
     "generate": "write text with a masked diffusion model or a masked language model",
     "chat": "talk to a diffusion LLM, and watch each reply fill in",
     "train": "train a masked diffusion model on text files",
+    "score": "bound the likelihood of a text, or rank the answers to prompts",
     "evaluate": "measure generative perplexity and entropy over steps or temperature",
     "audit": "test a sampling function for bias",
     "bench": "time the kernels against other samplers on this machine",

@@ -1,0 +1,93 @@
+"""Texts and answers as passages that fit a model, and their likelihood bounds. `score` and the harness share it."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from mdm_kernels.models import TextModel
+
+#: A model may take far more, but attention is quadratic and every masked position of a window needs a row of logits.
+_LONGEST_DEFAULT_WINDOW = 1024
+
+
+class Passage(NamedTuple):
+    """One input of the model: ids that it is given, and then ids that are scored."""
+
+    given: list[int]
+    scored: list[int]
+
+
+class Bound(NamedTuple):
+    """The estimate of a lower bound on log p(scored | given), and its standard error over the random masks."""
+
+    nats: float
+    stderr: float
+
+
+def default_window(model: TextModel) -> int:
+    return min(model.max_length, _LONGEST_DEFAULT_WINDOW)
+
+
+def windows(ids: list[int], length: int, context: int = 0) -> list[Passage]:
+    """Passages of `length` ids that score each id once. After the first, each is given `context` ids or more."""
+    passages = []
+    start = 0
+    while start < len(ids):
+        end = min(start + length - context if start else length, len(ids))
+        passages.append(Passage(ids[max(end - length, 0) : start], ids[start:end]))
+        start = end
+    return passages
+
+
+def answer(model: TextModel, prompt: str, text: str) -> Passage:
+    """`text` as it follows `prompt`. A word's token carries the space before it, so such spaces go with `text`."""
+    stem = prompt.rstrip(" ")
+    given = model.encode(stem)
+    whole = model.encode(prompt + text)
+    if whole[: len(given)] == given:
+        return Passage(given, whole[len(given) :])
+    return Passage(given, model.encode(prompt[len(stem) :] + text))  # One token would span the two.
+
+
+def opened(model: TextModel, passage: Passage) -> Passage:
+    """A model that shifts its logits has none for position 0. If nothing is given, it gets its BOS, or else EOS."""
+    if passage.given or not model.defaults.get("shift_logits") or len(passage.scored) >= model.max_length:
+        return passage
+    tokenizer: Any = model.denoiser.tokenizer
+    openings = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None]
+    return Passage(openings[:1], passage.scored)
+
+
+def derived_seed(seed: int, *labels: object) -> int:
+    """Seeds that follow what is scored, and not its place in a batch, let a run resume with the same results."""
+    digest = hashlib.sha256(json.dumps([seed, *labels]).encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1
+
+
+def bounds(
+    model: TextModel, passages: Sequence[Passage], seeds: Sequence[int], *, draws: int, batch_size: int, guidance: float
+) -> Iterator[Bound]:
+    """One for each passage, as soon as it is known."""
+    for group in _groups(passages, draws, batch_size):
+        own = [opened(model, passage) for passage in passages[group]]
+        x = [torch.tensor(given + scored, dtype=torch.int64, device=model.device) for given, scored in own]
+        where = [[False] * len(given) + [True] * len(scored) for given, scored in own]
+        seed = torch.tensor(seeds[group], device=model.device)
+        with torch.no_grad():
+            found = model.elbo(x, where=where, draws=draws, seed=seed, batch_size=batch_size, guidance=guidance)
+        yield from map(Bound, found.value.tolist(), found.stderr.tolist())
+
+
+def _groups(passages: Sequence[Passage], draws: int, batch_size: int) -> Iterator[slice]:
+    """Just enough passages to fill a batch. One that scores n tokens has only 2^n - 1 masked copies."""
+    start = 0
+    copies = 0
+    for end, passage in enumerate(passages, 1):
+        copies += min(draws, 2 ** len(passage.scored) - 1)
+        if copies >= batch_size or end == len(passages):
+            yield slice(start, end)
+            start = end
+            copies = 0
