@@ -49,6 +49,7 @@ def elbo(
     schedule: Schedule = Linear(),
     block_length: int | None = None,
     block_align: Literal["masks", "absolute"] = "masks",
+    cache: bool | None = None,
     guidance: float = 0.0,
     shift_logits: bool = False,
     pad_id: int = -1,
@@ -72,6 +73,7 @@ def elbo(
         schedule: the denoiser is given the time at which the mask rate is n / N.
         block_length: sum the bounds of blocks, each with the earlier ones clean, the later ones masked, and `draws`
             of its own. A block-causal model needs its block size here, and block_align="absolute".
+        cache: None or True uses the denoiser's exact cache, unless there is a gradient. False never does.
         exclude, allowed: take tokens out of the law, as the mask always is. Scoring one of them gives -inf.
         batch_size: the copies in one model call, twice that with guidance. Memory follows it, with gradients too.
 
@@ -82,6 +84,7 @@ def elbo(
     """
     model = inputs.checked_model(denoiser, mask_id, pad_id, guidance, shift_logits)
     rule = inputs.checked_block_rule(block_length, block_align)
+    inputs.check_exact_cache(cache)
     draws = checks.integer("draws", draws, 1, _MOST_DRAWS)
     batch_size = checks.integer("batch_size", batch_size, 1)
     schedule = step_inputs.schedule(schedule)
@@ -100,7 +103,7 @@ def elbo(
 
     home = devices.with_float64(batch.device)
     totals = torch.zeros(len(blocks) * masks.group_count(draws), dtype=torch.float64, device=home)
-    for called, logprobs in scorer.scores((draw.query for draw in for_queries), batch_size):
+    for called, logprobs in scorer.scores((draw.query for draw in for_queries), batch_size, cache):
         own = list(itertools.islice(for_weights, len(called)))
         counts = [draw.query.scored.sum() for draw in own]
         cells = devices.upload(np.repeat([draw.cell for draw in own], counts), home)

@@ -25,6 +25,16 @@ def checked_model(denoiser: Denoiser, mask_id: int, pad_id: int, guidance: float
     return model
 
 
+def check_exact_cache(cache: object) -> None:
+    if isinstance(cache, str):
+        raise ValueError(
+            f"the stale keys of the approximate cache={cache!r} cannot be rebuilt: "
+            "leave it out to score with the exact model"
+        )
+    if cache is not None and not isinstance(cache, bool):
+        raise TypeError(f"cache must be None, True or False, got {cache!r}")
+
+
 def is_padding(tokens: Array, model: Model) -> Array:
     return (tokens == model.pad_id) | (tokens < 0)
 

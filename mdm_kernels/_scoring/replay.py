@@ -41,7 +41,7 @@ def replay(
     block_align: Literal["masks", "absolute"] = "masks",
     stop: Iterable[int] | Tensor | None = None,
     process: Process | None = None,
-    cache: bool | str | None = None,
+    cache: bool | None = None,
     lookahead: int | Literal["auto"] = 1,
     guidance: float = 0.0,
     shift_logits: bool = False,
@@ -53,8 +53,8 @@ def replay(
 
     Give it the keywords of the run. With the run's denoiser the result is then `generation.logprobs`, with a gradient.
     A run whose states cannot be rebuilt is refused: one with a second-order solver, a sampler that rewrites tokens, or
-    an approximate cache. The times of `FirstHitting` and `Ancestral` come from the run's `seed`, which is needed
-    unless the denoiser has `time_conditioning = False`.
+    an approximate cache. Finding the times of any sampler but `Confidence` takes the run's `seed`, unless the denoiser
+    has `time_conditioning = False`.
 
     Args:
         x: what the run started from. It tells padding from the positions that `stop` erased.
@@ -78,7 +78,8 @@ def replay(
     if process is not None and not callable(process):
         raise TypeError(f"process must be callable, got {type(process).__name__}")
     check_lookahead(lookahead)  # It changes no state.
-    _refuse_what_leaves_no_record(sampler, cache)
+    inputs.check_exact_cache(cache)
+    _check_sampler(sampler)
 
     record = Record(generation, model, rule, x)
     if x is None:
@@ -96,7 +97,8 @@ def replay(
     device = generation.tokens.device
     seeded: DrawOptions = {**draw, "seed": 0, "generator": None} if draw.get("seed") is None else draw
     settings = _scored_settings(batch_settings(seeded, generation.tokens), scores, temperature_schedule(draw), record)
-    if isinstance(sampler, Confidence) or not getattr(denoiser, "time_conditioning", True) or not record.kept.any():
+    needs_times = getattr(denoiser, "time_conditioning", True) and record.kept.any()
+    if type(sampler).decode is Confidence.decode or not needs_times:
         t = times.by_masks_left(record, schedule)
     else:
         t = times.by_rehearsal(record, inputs.is_padding(record.start, model), sampler, schedule, rule, draw)
@@ -109,7 +111,7 @@ def replay(
     home = devices.with_float64(device)
     result = torch.zeros(record.tokens.size, dtype=torch.float64, device=home)
     if len(places):
-        logprobs = torch.cat([part for _, part in scorer.scores(_queries(record, places, t), batch_size)])
+        logprobs = torch.cat([part for _, part in scorer.scores(_queries(record, places, t), batch_size, cache)])
         result = result.index_copy(0, devices.upload(places, home), logprobs)
     result = result.view(record.tokens.shape)
     if (is_invalid := np.isnan(devices.download(result))).any():
@@ -120,7 +122,7 @@ def replay(
     return devices.delivered(result, device)
 
 
-def _refuse_what_leaves_no_record(sampler: Sampler, cache: object) -> None:
+def _check_sampler(sampler: Sampler) -> None:
     if not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be a Sampler, such as mdm_kernels.FirstHitting(), got {sampler!r}")
     if isinstance(sampler, FirstHitting) and sampler.solver != "parallel":
@@ -132,11 +134,6 @@ def _refuse_what_leaves_no_record(sampler: Sampler, cache: object) -> None:
         raise ValueError(
             f"replay cannot rebuild a run of {sampler!r}, which rewrites tokens that the denoiser has seen: "
             "score the result with elbo"
-        )
-    if isinstance(cache, str):
-        raise ValueError(
-            f"replay cannot rebuild the stale keys of the approximate cache={cache!r}: "
-            "leave it out to score the same states with the exact model"
         )
 
 

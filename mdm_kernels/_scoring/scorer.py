@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from mdm_kernels._core import devices, sources
 from mdm_kernels._core.drawer import CHUNK_ELEMENTS
@@ -18,6 +18,7 @@ from mdm_kernels._core.options import Settings
 from mdm_kernels._decode.caller import Call, Model, ModelCaller
 from mdm_kernels._decode.state import Array, left_aligned
 from mdm_kernels._ops.log_prob import log_prob
+from mdm_kernels._scoring.cached import CachedModel
 from mdm_kernels._scoring.inputs import first_place
 
 
@@ -28,6 +29,15 @@ class Query(NamedTuple):
     tokens: Array  # [L]: what the denoiser sees.
     scored: Array  # bool [L]: the masks whose true tokens are scored.
     t: float
+
+
+class _Call(NamedTuple):
+    """The queries of one model call, stacked."""
+
+    sequences: Array
+    states: Array
+    scored: Array
+    t: Array
 
 
 class Policy(NamedTuple):
@@ -55,33 +65,40 @@ class Scorer:
         ids = np.where(scored, self._tokens, -1)
         if ids.max(initial=-1) <= self._model.mask_id:
             return
-        sequence, position = np.unravel_index(ids.argmax(), ids.shape)
-        query = Query(int(sequence), self._start[sequence], np.arange(ids.shape[1]) == position, 1.0)
+        sequences, position = np.divmod([ids.argmax()], ids.shape[1])
+        call = _Call(sequences, self._start[sequences], np.arange(ids.shape[1])[None] == position, np.ones(1))
         with torch.no_grad():
-            vocabulary = self._logits([query], self._upload(query.tokens[None]))[0].shape[-1]
+            vocabulary = self._logits(self._model, call, self._upload(call.states))[0].shape[-1]
         if (outside := ids >= vocabulary).any():
             raise ValueError(
                 f"{first_place(outside)} holds id {ids[outside][0]}, but the denoiser scores ids below V = {vocabulary}"
             )
 
-    def scores(self, queries: Iterable[Query], batch_size: int) -> Iterator[tuple[list[Query], Tensor]]:
+    def scores(
+        self, queries: Iterable[Query], batch_size: int, cache: bool | None
+    ) -> Iterator[tuple[list[Query], Tensor]]:
         """The queries of each model call, with the float64 log-probabilities of all their scored tokens, in order.
 
         If the first call's have a gradient, later calls keep no activations, and are run again in the backward pass.
+        If not, later calls may use the denoiser's cache, which has no gradient.
         """
         remaining = iter(queries)
-        has_gradient = False
+        cached = CachedModel(self._model, self._tokens, cache)
+        has_gradient = None
         while batch := list(itertools.islice(remaining, batch_size)):
-            states = self._upload(np.stack([query.tokens for query in batch]))
-            if has_gradient:
-                logprobs = torch.utils.checkpoint.checkpoint(self._score, batch, states, use_reentrant=False)
+            call = _Call(*map(np.array, zip(*batch, strict=True)))
+            states = self._upload(call.states)
+            if has_gradient is None:
+                logprobs = self._score(self._model, call, states)
+                has_gradient = logprobs.requires_grad
+            elif has_gradient:  # It finds the device whose random state dropout needs from `states`.
+                logprobs = checkpoint(self._score, self._model, call, states, use_reentrant=False)
             else:
-                logprobs = self._score(batch, states)
-            has_gradient = logprobs.requires_grad
+                logprobs = self._score(cached.for_call(call.sequences, call.states, call.scored), call, states)
             yield batch, logprobs
 
-    def _score(self, batch: list[Query], states: Tensor) -> Tensor:
-        conditional, unconditional, grid = self._logits(batch, states)
+    def _score(self, model: Model, call: _Call, states: Tensor) -> Tensor:
+        conditional, unconditional, grid = self._logits(model, call, states)
         places = grid.reshape(-1)
         policy = self._policy
         if unconditional is None and policy.settings.bias is None and policy.process is None:
@@ -93,25 +110,23 @@ class Scorer:
             logprobs = torch.cat([self._log_prob_in_float64(*chunk) for chunk in chunks])
         return logprobs.to(self._home).double()[devices.upload(np.flatnonzero(places >= 0), self._home)]
 
-    def _logits(self, batch: list[Query], states: Tensor) -> tuple[Tensor, Tensor | None, Array]:
+    def _logits(self, model: Model, call: _Call, states: Tensor) -> tuple[Tensor, Tensor | None, Array]:
         """The rows [b K, V] of a grid [b, K] of places, which is padded with -1; and their twins under guidance."""
-        length = self._tokens.shape[1]
-        sequences = np.array([query.sequence for query in batch])
-        positions = left_aligned(np.stack([query.scored for query in batch]))
-        in_batch = np.where(positions < 0, -1, np.arange(len(batch))[:, None] * length + positions)
-        t = self._upload(np.array([query.t for query in batch], dtype=np.float32))
-        caller = ModelCaller(self._model, self._upload(self._start[sequences]), self._device)
-        stored = sources.stored(caller(states, Call(None, self._upload(in_batch), t)))
+        size, length = call.states.shape
+        positions = left_aligned(call.scored)
+        asked = np.where(positions < 0, positions[:, :1], positions)  # Padding too must lie within a cache's span.
+        places = self._upload(np.arange(size)[:, None] * length + asked)
+        caller = ModelCaller(model, self._upload(self._start[call.sequences]), self._device)
+        stored = sources.stored(caller(states, Call(None, places, self._upload(call.t.astype(np.float32)))))
         logits = stored.values
-        check_mask_id(self._model.mask_id, logits.shape[2])
+        check_mask_id(model.mask_id, logits.shape[2])
 
-        if getattr(self._model.denoiser, "logits_at", None) is None:
-            assert stored.places is not None
-            columns = (stored.places if stored.picks is None else stored.picks) % length
+        if getattr(model.denoiser, "logits_at", None) is None:
+            columns = (places if stored.picks is None else stored.picks) % length
             rows = torch.arange(len(logits), device=self._device)
-            logits = logits[rows[:, None], columns[rows % len(batch)]]
-        grid = np.where(positions < 0, -1, sequences[:, None] * length + positions)
-        if not self._model.guidance:
+            logits = logits[rows[:, None], columns[rows % size]]
+        grid = np.where(positions < 0, -1, call.sequences[:, None] * length + positions)
+        if not model.guidance:
             return logits.flatten(0, 1), None, grid
         conditional, unconditional = logits.flatten(0, 1).chunk(2)
         return conditional, unconditional, grid

@@ -15,6 +15,7 @@ from mdm_kernels.samplers import Sampler
 from mdm_kernels.schedules import Schedule
 
 _IF_TIME_FREE = "If the denoiser ignores t, set its time_conditioning = False"
+_HIGH = 1e3
 _MASK = 2  # Of a rehearsal, whose vocabulary is 0 and 1.
 
 
@@ -31,19 +32,22 @@ def by_masks_left(record: Record, schedule: Schedule) -> Array:
 def by_rehearsal(
     record: Record, padding: Array, sampler: Sampler, schedule: Schedule, rule: BlockRule, draw: DrawOptions
 ) -> Array:
-    """[B, L], for a sampler whose plan follows from its seed: it is run again on a stand-in for the denoiser."""
+    """[B, L], from running the sampler again, with its seed, on a stand-in for the denoiser.
+
+    A sampler may go by the rows, as SEDD does. So a row has a high and certain score at its own step, and none before.
+    """
     if draw.get("seed") is None:
-        raise ValueError(
-            f"{type(sampler).__name__} draws its times at random, so replay needs the run's seed. {_IF_TIME_FREE}"
-        )
+        raise ValueError(f"to find the times of {type(sampler).__name__}, replay needs the run's seed. {_IF_TIME_FREE}")
     times = torch.zeros(record.tokens.shape, dtype=torch.float64, device=CPU)
+    order = torch.from_numpy(record.order)
 
     def show_time(x: Tensor, t: Tensor) -> Tensor:
         return t[:, None, None].expand(*x.shape, _MASK)
 
     def note_time(rows: Tensor, at: At) -> Tensor:
         times[at.sequence, at.position] = rows[:, 0]
-        return rows
+        is_due = order[at.sequence, at.position] == at.call
+        return torch.where(is_due[:, None], rows.new_tensor([_HIGH, 0.0]), -_HIGH)
 
     rehearsed = generate(
         show_time,

@@ -226,6 +226,8 @@ def test_a_mask_outside_where_is_an_unknown_token(ideal):
         ({"draws": 0}, ValueError, "draws must be at least 1"),
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"block_align": "absolute"}, ValueError, "needs block_length"),
+        ({"cache": "prefix"}, ValueError, "approximate cache='prefix'"),
+        ({"cache": True, "denoiser": Mixer().requires_grad_(False)}, ValueError, "has no exact cache"),
         ({"pad_id": MASK}, ValueError, "pad_id and mask_id"),
         ({"exclude": [50]}, ValueError, "exclude holds id 50"),
         ({"denoiser": None}, TypeError, "denoiser must be callable"),

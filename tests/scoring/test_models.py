@@ -25,7 +25,7 @@ def mdm(folder, **changes):
 MODELS = {
     "mdm": (lambda folder: mdm(folder, time_conditioning=True), {"schedule": mk.schedules.Linear(1e-3)}),
     "bd3lm": (
-        lambda folder: mdm(folder, block_size=4, time_conditioning=False),
+        lambda folder: mdm(folder, block_size=4, time_conditioning=False, model_length=128),
         {"block_length": 4, "block_align": "absolute"},
     ),
     "bert": (masked_lm, {}),
@@ -96,3 +96,37 @@ def test_a_block_causal_models_bound_is_the_mean_of_its_loss():
 
     assert z_score(block_length=4, block_align="absolute") < 3.5
     assert z_score() > 3.5
+
+
+@pytest.mark.parametrize("options", [{}, {"guidance": 1.0, "shift_logits": True}, {"block_length": None}])
+@pytest.mark.parametrize("name", ["bd3lm", "sdar"])
+def test_a_cache_gives_the_same_scores(name, options, tmp_path):
+    model = MODELS[name][0](tmp_path)
+    x = torch.randint(10, (3, 15), generator=torch.Generator().manual_seed(0))
+    x[1, :1] = x[2, 9:] = -1
+    where = (torch.arange(15) % 7 > 1) & (x >= 0)
+    generation = model.generate(x.masked_fill(where, model.mask_id), seed=0, stop=(), **options)
+    for batch_size in (2, 7):
+        own = {"seed": 0, "batch_size": batch_size, **options}
+        cached, plain = (model.elbo(x, where=where, draws=5, cache=cache, **own) for cache in (True, False))
+        torch.testing.assert_close(cached, plain, atol=1e-3, rtol=0)
+        replayed = model.replay(generation, stop=(), cache=True, **own)
+        torch.testing.assert_close(replayed, generation.logprobs, atol=1e-4, rtol=0)
+
+
+def test_with_a_cache_a_blocks_copy_costs_about_a_block(tmp_path):
+    model = MODELS["bd3lm"][0](tmp_path)
+    embedded = []
+    model.denoiser.backbone.vocab_embed.register_forward_pre_hook(lambda _, inputs: embedded.append(inputs[0].numel()))
+    model.elbo(TEXT.repeat(16))
+    assert sum(embedded) < 32 * 15 * 128 / 6
+
+
+def test_the_backward_pass_runs_a_call_again_with_the_same_dropout():
+    model = tiny_mdm(dropout=0.3).train()
+
+    def score():
+        torch.manual_seed(0)
+        return mk.elbo(model, [TEXT], mask_id=model.mask_id, draws=6, seed=0, batch_size=2).value[0]
+
+    assert_gradient_is_the_slope(score, model)
