@@ -18,9 +18,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 add_instruction_set(baseline)  # On 64-bit Arm this is NEON.
 
-# With OpenMP the module shares PyTorch's thread pool. A second OpenMP runtime aborts on macOS, so it uses std::thread.
-if(NOT APPLE)
-  find_package(OpenMP COMPONENTS CXX)
-endif()
+# No OpenMP runtime is linked: launch.cpp borrows the one that PyTorch has loaded.
 find_package(Threads REQUIRED)
-target_link_libraries(_cpu_native PRIVATE Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+target_link_libraries(_cpu_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,4 +1,5 @@
 // Shares the rows of a call out among threads. A row is always done whole by one, so the count changes no result.
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -8,10 +9,6 @@
 #include <system_error>
 #include <thread>
 #include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "cpu/calls.h"
 
@@ -25,13 +22,26 @@ constexpr int64_t kRowOverhead = 256, kTask = 32768;
 std::atomic<bool> forked{false};
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
+// What GCC makes of `#pragma omp parallel`. LLVM's and Intel's runtimes have it too.
+using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+// That of PyTorch's runtime, looked up in the order that the loader used for PyTorch, or null. Linking a runtime could
+// bring in a second pool of threads: PyTorch's builds differ in which one they have, and in what they call its file.
+Parallel find_parallel() {
+  void* found = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  void* const torch = found ? nullptr : dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  return reinterpret_cast<Parallel>(torch ? dlsym(torch, "GOMP_parallel") : found);
+}
+const Parallel parallel = find_parallel();
+
 template <class Work>
 void on_threads(int threads, Work work) {
   if (threads == 1) return work(0);
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-  work(omp_get_thread_num());
-#else
+  if (parallel) {
+    std::atomic<int> started{0};
+    auto body = [&] { work(started++); };
+    return parallel([](void* data) noexcept { (*static_cast<decltype(body)*>(data))(); }, &body, threads, 0);
+  }
   std::vector<std::thread> others;
   others.reserve(threads);
   try {
@@ -41,7 +51,6 @@ void on_threads(int threads, Work work) {
   }
   work(0);
   for (std::thread& other : others) other.join();
-#endif
 }
 
 // `index` is the memory that the job's `excluded_from` points into.
