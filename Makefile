@@ -9,7 +9,7 @@ PIP := $(RUN) -m pip install --quiet
 NATIVE := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench reproduce gpu-check
+.PHONY: demo test lint format bench reproduce docs wheel gpu-check
 
 # A virtual machine's scheduler may leave two spinning threads on one core, which costs milliseconds in every call.
 demo bench: export OMP_PROC_BIND ?= true
@@ -36,9 +36,25 @@ bench: $(VENV)/.dev
 reproduce: $(VENV)/.dev
 	$(RUN) -m benchmarks.reproduce
 
+docs: $(VENV)/.dev
+	$(RUN) -m mkdocs build --strict
+
+# The wheel is built from the source archive, so nothing that lies around in the checkout gets into it.
+wheel: export MDM_KERNELS_CUDA ?= ON
+wheel: $(VENV)/.wheel
+	rm -rf build/wheel
+	MDM_KERNELS_STRICT=1 $(RUN) -m build --outdir build/wheel
+	$(RUN) -m auditwheel repair --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+
 # For a GPU machine with no network: it uses that machine's own Python, torch and Triton.
 gpu-check:
 	PATH="$(subst $(CURDIR)/$(VENV)/bin:,,$(PATH))" $(PYTHON) scripts/gpu_check.py $(ARGS)
+
+$(VENV)/.wheel:
+	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
+	$(PIP) build "auditwheel>=6.4" patchelf
+	touch $@
 
 $(VENV)/.base:
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
