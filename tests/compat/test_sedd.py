@@ -63,7 +63,7 @@ def test_the_loop_has_the_chains_law(predictor, other, denoise):
     assert model.sigmas == geometric(torch.linspace(1, EPS, STEPS + 1))[0].tolist()[: STEPS + denoise]
     assert_law(tokens, chain_law(predictor, denoise))
     with pytest.raises(AssertionError):
-        assert_law(tokens, chain_law(other, False))
+        assert_law(tokens, chain_law(other, denoise))
 
 
 def test_one_seed_gives_each_step_its_own_bits():
