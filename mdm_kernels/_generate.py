@@ -118,7 +118,7 @@ def generate(
             it has `logits_at(x, t, positions) -> [b, count, V]`, that is called instead.
         x: tokens [B, L], or a list of sequences of any lengths, which is padded on the right with `pad_id`.
         mask_id: the id of the mask, which is never drawn. It may be V.
-        sampler: `FirstHitting`, `Ancestral`, `Confidence`, or your own.
+        sampler: `FirstHitting`, `Ancestral`, `Confidence`, another from `samplers`, or your own.
         schedule: turns mask rates into the times that the denoiser is given.
         block_length: decode each sequence's masks from left to right, this many at a time. Blocks share the sampler's
             steps, and each gets at least one.

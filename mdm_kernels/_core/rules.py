@@ -10,14 +10,25 @@ from mdm_kernels._core.kernels import Limit, Rank, Rule, Scores
 from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import FORMATS
 
-RankName = Literal["probability", "margin", "entropy", "random"]
+RankName = Literal["probability", "log_probability", "margin", "entropy", "random"]
 
-_RANKS = {"probability": Rank.PROBABILITY, "margin": Rank.MARGIN, "entropy": Rank.ENTROPY, "random": Rank.RANDOM}
+_RANKS = {
+    "probability": Rank.PROBABILITY,
+    "log_probability": Rank.PROBABILITY,
+    "margin": Rank.MARGIN,
+    "entropy": Rank.ENTROPY,
+    "random": Rank.RANDOM,
+}
 
 
 def score_kind(scores: object) -> Scores:
     checks.one_of("scores", scores, "processed", "raw")
     return Scores.RAW if scores == "raw" else Scores.PROCESSED
+
+
+def confidence_kind(scores: object) -> Scores:
+    """A single point would rank every position alike, so greedy rows are ranked at temperature 1, as in Dream."""
+    return Scores.RAW if score_kind(scores) == Scores.RAW else Scores.FILTERED
 
 
 def simplest(scores: Scores, law: Law) -> Scores:
@@ -45,15 +56,14 @@ def check_rule(
     if rank is None:
         rank = "entropy" if limit == Limit.ENTROPY_BOUND else "probability"
     checks.one_of("rank", rank, *_RANKS)
-    if limit in (Limit.THRESHOLD, Limit.FACTOR) and rank in ("entropy", "random"):
+    if limit in (Limit.THRESHOLD, Limit.FACTOR) and rank not in ("probability", "margin"):
         name = "threshold" if limit == Limit.THRESHOLD else "factor"
         raise ValueError(f"{name} compares a probability or a margin, so it contradicts rank={rank!r}")
     if round_to is not None and not (isinstance(round_to, torch.dtype) and round_to in FORMATS):
         raise TypeError(f"round_to must be a float dtype, such as torch.bfloat16, got {round_to!r}")
-    if round_to is not None and rank == "random":
-        raise ValueError("round_to rounds a confidence, so it contradicts rank='random'")
-    # A single point would rank every position alike, so greedy rows are ranked at temperature 1, as in Dream.
-    kind = Scores.RAW if score_kind(scores) == Scores.RAW else Scores.FILTERED
+    if round_to is not None and rank in ("random", "log_probability"):
+        raise ValueError(f"round_to rounds a confidence, so it contradicts rank={rank!r}")
+    kind = confidence_kind(scores)
     return Rule(
         rank=_RANKS[rank],
         limit=limit,
@@ -62,6 +72,24 @@ def check_rule(
         last=checks.token_ids("last", last),
         round_to=-1 if round_to is None else FORMATS[round_to],
     )
+
+
+def check_noisy(rule: Rule) -> None:
+    """That `rule` can have noise on its ranks."""
+    if rule.limit != Limit.NONE:
+        raise ValueError(f"noise ranks for a set count, so it contradicts {rule.limit.name.lower()}")
+    if rule.rank == Rank.RANDOM or rule.round_to >= 0:
+        other = "rank='random'" if rule.rank == Rank.RANDOM else "round_to"
+        raise ValueError(f"noise is added to an exact confidence, so it contradicts {other}")
+
+
+def noise_is_on_log(rank: RankName | None) -> bool:
+    """MaskGIT adds its noise to the log-probability, and Dream to the probability."""
+    return rank != "probability"
+
+
+def check_edit(edit: object) -> float:
+    return checks.number("edit", edit, 0, 1, above=True)
 
 
 def _check_limit(threshold: float | None, factor: float | None, entropy_bound: float | None) -> tuple[Limit, float]:

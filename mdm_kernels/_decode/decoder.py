@@ -9,15 +9,16 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rules, sources
 from mdm_kernels._core.drawer import Drawer
-from mdm_kernels._core.kernels import Backend, Request, Rows, Rule, RunIds, Scores, Selected, Window
+from mdm_kernels._core.kernels import Backend, Outcome, Request, Rows, Rule, RunIds, Scores, Selected, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.law import check_mask_id
 from mdm_kernels._core.options import Settings, settings_on_host
+from mdm_kernels._core.ranks import Noise, select_with_noise
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._core.sources import Chunk, Source, Stage
 from mdm_kernels._decode.caller import Call, ModelCaller
 from mdm_kernels._decode.processing import At, Process, processed
-from mdm_kernels._decode.state import Progress, State
+from mdm_kernels._decode.state import Array, Progress, State
 from mdm_kernels._decode.stopping import Stopper
 
 
@@ -121,13 +122,22 @@ class Decoder:
         """Draw and write every entry that is not skipped."""
         self.drawer.reveal(source, keys, Request(self._recorded, self.state.canvas()), self.state.name)
 
-    def select(self, source: Source, keys: RngKeys, rule: Rule, window: Window) -> Selected:
+    def select(self, source: Source, keys: RngKeys, rule: Rule, window: Window, noise: Noise | None = None) -> Selected:
         """Draw the entries that are masked, and write the best."""
         if self._rules is None or self._rules[0] is not rule:
             fitted = rules.fitted_rule(rule, self.drawer.law, self._vocabulary)
             self._rules = (rule, fitted._replace(last=RunIds(fitted.last)) if fitted.last else fitted)
         request = Request(self._recorded, self.state.canvas())
+        if noise is not None:
+            return select_with_noise(self.drawer, source, keys, request, self._rules[1], window, noise, self.state.name)
         return self.drawer.select(source, keys, request, self._rules[1], window, self.state.name)
+
+    def select_and_wait(self, source: Source, keys: RngKeys, rule: Rule, window: Window, noise: Noise | None) -> Array:
+        """`select`. Returns which entries were revealed."""
+        outcomes = devices.download(self.select(source, keys, rule, window, noise).outcomes)
+        if outcomes.min() == Outcome.INVALID.value:  # Its position would stay masked for ever.
+            self.drawer.refuse(source, int(outcomes.argmin()), self.state.name)
+        return outcomes == Outcome.REVEALED.value
 
     def finish_call(self, revealed: int) -> bool:
         """Returns whether a sequence has stopped."""

@@ -6,12 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from mdm_kernels._core import devices
-from mdm_kernels._core.kernels import Limit, Outcome, Rule, Window
+from mdm_kernels._core.kernels import Limit, Rule, Window
 from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.ranks import Noise
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.caller import Call
 from mdm_kernels._decode.decoder import Decoder
 from mdm_kernels._decode.plan import Plan
+from mdm_kernels._decode.quotas import Quotas, noise_at
 from mdm_kernels._decode.state import Array, Progress, State, left_aligned
 
 
@@ -40,15 +42,25 @@ def _follow_until_a_stop(decoder: Decoder, plan: Plan) -> None:
     masked[plan.slots[:high]] = False
 
 
-def reveal_best(decoder: Decoder, blocks: Blocks, rule: Rule, steps: Tensor, times: Array) -> None:
+def reveal_best(
+    decoder: Decoder,
+    blocks: Blocks,
+    rule: Rule,
+    steps: Tensor,
+    times: Array,
+    spread: Tensor | None = None,
+    noise: Noise | None = None,
+) -> None:
     """Confidence decoding of every block, in at most `steps` [B, M] calls for each.
 
-    `times` [B, M] has the time of a call before which j of its sequence's slots were revealed.
+    `times` [B, M] has the time of a call before which j of its sequence's slots were revealed, and so does the scale
+    of `noise`. `spread` is as in `Quotas`.
     """
+    quotas = Quotas(blocks, steps, spread)
     if rule.limit == Limit.NONE and decoder.options.stopper is None:
-        _reveal_planned_counts(decoder, blocks, rule, blocks.calls(blocks.spread(steps)).numpy(), times)
+        _reveal_planned_counts(decoder, blocks, rule, quotas.calls(), times, noise)
     else:
-        _reveal_and_look(decoder, blocks, rule, steps.numpy(), times)
+        _reveal_and_look(decoder, blocks, rule, quotas, times, noise)
     decoder.state.masked[:] = False
 
 
@@ -61,7 +73,9 @@ def _places_by_block(state: State, blocks: Blocks) -> Array:
     return by_block
 
 
-def _reveal_planned_counts(decoder: Decoder, blocks: Blocks, rule: Rule, calls: Array, times: Array) -> None:
+def _reveal_planned_counts(
+    decoder: Decoder, blocks: Blocks, rule: Rule, calls: Array, times: Array, noise: Noise | None
+) -> None:
     """The host knows how many each call reveals, and only the device knows which. So nothing waits."""
     state = decoder.state
     plan = Plan(calls, times, state.home)
@@ -71,6 +85,7 @@ def _reveal_planned_counts(decoder: Decoder, blocks: Blocks, rule: Rule, calls: 
     all_blocks = devices.upload(by_block.reshape(-1, blocks.length), state.home)
     turn_blocks = devices.upload(sequences * by_block.shape[1] + blocks.index.numpy()[sequences, done], state.home)
     turn_counts = devices.upload(plan.turn_sizes, state.home)
+    turn_noise = noise_at(noise, (sequences, done), state.home)
 
     opens_a_block = plan.over_calls(np.logical_or, rank == 0).tolist()
     widths = plan.over_calls(np.maximum, blocks.sizes.numpy()[sequences, done] - rank).tolist()
@@ -87,8 +102,9 @@ def _reveal_planned_counts(decoder: Decoder, blocks: Blocks, rule: Rule, calls: 
             places = window.gather(1, masks_first[:, : widths[number]])
         counts = largest[number] if totals[number] == size * largest[number] else PerRow(turn_counts[turns], 1)
         progress = _within_block(sequences[turns], done[turns]) if decoder.needs_progress else None
+        own_noise = None if turn_noise is None else turn_noise._replace(scale=turn_noise.scale[turns])
         source = decoder.ask(Call(own_sequences, places, t, progress))
-        decoder.select(source, decoder.keys(number), rule, Window(places.shape[1], counts))
+        decoder.select(source, decoder.keys(number), rule, Window(places.shape[1], counts), own_noise)
         del source  # Or the logits would live through the next model call.
         decoder.finish_call(totals[number])
 
@@ -97,12 +113,9 @@ def _within_block(sequences: Array, done: Array) -> Progress:
     return Progress(sequences, done, first=done, last=done)
 
 
-def least_count(left: Array, steps_left: Array) -> Array:
-    """How many of the masks that are left in a block one of its steps must reveal."""
-    return -(-left // np.maximum(steps_left, 1))
-
-
-def _reveal_and_look(decoder: Decoder, blocks: Blocks, rule: Rule, budgets: Array, times: Array) -> None:
+def _reveal_and_look(
+    decoder: Decoder, blocks: Blocks, rule: Rule, quotas: Quotas, times: Array, noise: Noise | None
+) -> None:
     """A limit or a stop id decides what the next call is, so each ends with a wait."""
     state = decoder.state
     by_block = _places_by_block(state, blocks)
@@ -116,9 +129,9 @@ def _reveal_and_look(decoder: Decoder, blocks: Blocks, rule: Rule, budgets: Arra
         window = by_block[block]
         left = block_ends[sequences, done] - done
         places = left_aligned(window >= 0, window) if decoder.pays_for_each_row else window
-        least = least_count(left, budgets[sequences, done] - spent)
+        least = quotas.least((sequences, done), left, spent)
         t = times[sequences, done].astype(np.float32)
-        revealed = _select_and_wait(decoder, rule, _within_block(sequences, done), places, least, t)
+        revealed = _select_and_wait(decoder, rule, _within_block(sequences, done), places, least, t, noise)
 
         by_block[block] = -1
         by_block[(*block, slice(places.shape[1]))] = np.where(revealed, -1, places)
@@ -130,14 +143,14 @@ def _reveal_and_look(decoder: Decoder, blocks: Blocks, rule: Rule, budgets: Arra
         sequences, done, spent = sequences[goes_on], done[goes_on], spent[goes_on]
 
 
-def _select_and_wait(decoder: Decoder, rule: Rule, progress: Progress, places: Array, least: Array, t: Array) -> Array:
+def _select_and_wait(
+    decoder: Decoder, rule: Rule, progress: Progress, places: Array, least: Array, t: Array, noise: Noise | None
+) -> Array:
     """Which of `places` were revealed."""
     state = decoder.state
     sequences, own_places, counts, own_t = devices.upload_together([progress.sequences, places, least, t], state.home)
     everyone = len(places) == len(state.places)
+    own_noise = noise_at(noise, (progress.sequences, progress.done), state.home)
     source = decoder.ask(Call(None if everyone else sequences, own_places, own_t, progress))
-    selected = decoder.select(source, decoder.keys(state.calls), rule, Window(places.shape[1], PerRow(counts, 1)))
-    outcomes = devices.download(selected.outcomes)
-    if outcomes.min() == Outcome.INVALID.value:  # Its position would stay masked for ever.
-        decoder.drawer.refuse(source, int(outcomes.argmin()), state.name)
-    return (outcomes == Outcome.REVEALED.value).reshape(places.shape)
+    window = Window(places.shape[1], PerRow(counts, 1))
+    return decoder.select_and_wait(source, decoder.keys(state.calls), rule, window, own_noise).reshape(places.shape)

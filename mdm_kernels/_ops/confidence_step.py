@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from mdm_kernels._core import checks, rules
+from mdm_kernels._core import checks, devices, ranks, rules
 from mdm_kernels._core.drawer import Drawer
-from mdm_kernels._core.kernels import Backend, Canvas, Request, Rows, Rule, Window
+from mdm_kernels._core.kernels import Backend, Canvas, Request, Rows, RowStats, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.near_ties import draw_settled
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.rules import RankName
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
+from mdm_kernels._ops.sample import rows_in
 from mdm_kernels._ops.step_inputs import Count
 
 
@@ -38,6 +40,60 @@ def _confidence_step(
     return x
 
 
+@operator(step_inputs.fake_step)
+def _noisy_confidence_step(
+    backend: Backend,
+    settings: Settings,
+    logits: Tensor,
+    x: Tensor,
+    mask_id: int,
+    rule: Rule,
+    counts: int | PerRow,
+    window: Tensor | None,
+    noise: Tensor,
+    on_log: bool,
+) -> Tensor:
+    drawer = Drawer(backend, settings, logits, mask_id)
+    x = step_inputs.copy_of(x)
+    if x.numel():
+        candidates = Window(x.shape[1], counts, None if window is None else window.contiguous())
+        rule = rules.fitted_rule(rule, drawer.law, logits.shape[2])
+        request = Request(canvas=Canvas(x, mask_id))
+        rows = Rows(logits, x.numel())
+        ranks.select_with_noise(drawer, rows, settings.keys, request, rule, candidates, ranks.Noise(noise, on_log))
+    return x
+
+
+@operator(step_inputs.fake_step)
+def _edit_step(
+    backend: Backend,
+    settings: Settings,
+    logits: Tensor,
+    x: Tensor,
+    mask_id: int,
+    editable: Tensor,
+    threshold: float,
+    scores: Scores,
+) -> Tensor:
+    drawer = Drawer(backend, settings, logits, mask_id)
+    if not x.numel():
+        return step_inputs.copy_of(x)
+
+    def is_close(stats: RowStats) -> Tensor:
+        return ranks.is_near(stats.logprob, threshold)
+
+    request = Request(rules.simplest(scores, drawer.law))
+    drawn = draw_settled(drawer, rows_in(logits, editable), settings.keys, request, is_close)
+    return step_inputs.written(x, torch.where(ranks.meets(drawn.stats.logprob, threshold), drawn.tokens, -1))
+
+
+def _editable(x: Tensor, mask_id: int, window: Tensor | None, given: Tensor | None) -> Tensor:
+    editable = (x != mask_id) & (x >= 0)
+    if window is not None:
+        editable = editable & window
+    return editable if given is None else editable & ~given
+
+
 def confidence_step(
     x: Tensor,
     logits: Tensor,
@@ -52,6 +108,9 @@ def confidence_step(
     scores: Literal["raw", "processed"] = "raw",
     round_to: torch.dtype | None = None,
     window: Tensor | None = None,
+    noise: float = 0.0,
+    edit: float | None = None,
+    given: Tensor | None = None,
     **draw: Unpack[DrawOptions],
 ) -> Tensor:
     """Draw a token for every mask, and keep the most confident ones. Ties go to the leftmost position.
@@ -66,12 +125,17 @@ def confidence_step(
         factor: reveal the largest k for which the k-th confidence is at least 1 - factor / (k + 1).
         entropy_bound: reveal in rank order while the entropies' sum, less their maximum, is at most this.
         rank: by the drawn token's "probability" (the default), the "margin" between the two likeliest, low "entropy"
-            (the default with `entropy_bound`), or "random".
+            (the default with `entropy_bound`), or "random". "log_probability" differs from the first only under noise,
+            and is the default there.
         last: ids, such as EOS, that are revealed only after every other candidate.
         scores: rank by the "raw" distribution, as LLaDA does, or the "processed" one, as Dream does. At
             temperature 0 that is the filtered one at temperature 1.
         round_to: round each confidence to this dtype first, to reproduce the ties of a bfloat16 codebase.
-        window: bool [B, L]: the positions that may be revealed. Others are not read.
+        window: bool [B, L]: the positions that may change. Others are not read.
+        noise: rank by the confidence plus this much Gumbel noise. It is MaskGIT's choice temperature, and with a `rank`
+            Dream's `alg_temp`.
+        edit: draw at known tokens too, and replace those whose draw has at least this probability, as LLaDA2 does.
+        given: bool [B, L]: positions that are never edited, such as a prompt. Nor are negative ids.
         **draw: see `DrawOptions`.
 
     Returns:
@@ -95,5 +159,19 @@ def confidence_step(
     counts, _ = step_inputs.counts(1 if count is None else count, x)
     if window is not None:
         checks.flags("window", window, x.shape, x.device)
+    if given is not None:
+        checks.flags("given", given, x.shape, x.device)
     settings = step_inputs.step_settings(logits, x.shape, x, mask_id, draw)
-    return _confidence_step(settings, logits, x, mask_id, rule, counts, window)
+    if (noise := checks.number("noise", noise, 0)) > 0:
+        rules.check_noisy(rule)
+        scale = devices.filled(noise, x.shape[:1], devices.with_float64(x.device))
+        on_log = rules.noise_is_on_log(rank)
+        result = _noisy_confidence_step(settings, logits, x, mask_id, rule, counts, window, scale, on_log)
+    else:
+        result = _confidence_step(settings, logits, x, mask_id, rule, counts, window)
+    if edit is None:
+        return result
+    editable = _editable(x, mask_id, window, given)
+    return _edit_step(
+        settings, logits, result, mask_id, editable, rules.check_edit(edit), rules.confidence_kind(scores)
+    )

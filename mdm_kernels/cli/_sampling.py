@@ -4,14 +4,16 @@ import argparse
 import dataclasses
 import sys
 from collections.abc import Collection
-from typing import Any
+from typing import Any, get_args
 
 import mdm_kernels as mk
 from mdm_kernels import models, schedules
+from mdm_kernels._core.rules import RankName
 from mdm_kernels._decode.lookahead.pace import MOST_LANES
 from mdm_kernels.cli import _token_flags, _values
 from mdm_kernels.models._kv_cache import APPROXIMATE_KINDS
 from mdm_kernels.samplers import Sampler
+from mdm_kernels.samplers._counts import CountsName
 
 _SCHEDULES: dict[str, type[schedules.Schedule]] = {
     "linear": schedules.Linear,
@@ -21,15 +23,19 @@ _SCHEDULES: dict[str, type[schedules.Schedule]] = {
     "geometric_sigma": schedules.GeometricSigma,
     "polynomial": schedules.Polynomial,
 }
-#: The flags that belong to one sampler alone.
+#: The flags that only some samplers take.
 _SAMPLER_FLAGS = {
     "first_hitting": ("solver",),
-    "ancestral": ("times", "remask", "eta"),
-    "confidence": ("rank", "threshold", "factor", "entropy_bound", "last", "rank_scores", "round_to"),
+    "ancestral": ("times", "remask", "eta", "loop"),
+    "confidence": (
+        *("rank", "threshold", "factor", "entropy_bound", "last", "rank_scores", "round_to"),
+        *("counts", "noise", "anneal", "remask", "eta", "edit", "edit_steps"),
+    ),
 }
 _SAMPLERS = {"first_hitting": mk.FirstHitting, "ancestral": mk.Ancestral, "confidence": mk.Confidence}
 #: Together these say what a confidence step reveals, so a flag for one sets aside all of the model's own.
 _REVEAL_RULE = ("rank", "threshold", "factor", "entropy_bound")
+_REMASKING = {"ancestral": ("cap", "rescale", "conf", "loop"), "confidence": ("mask_predict", "p2")}
 _PASSED_ON = (
     *("schedule", "guidance", "scores", "temperature", "top_k", "top_p", "min_p"),
     *("filter_order", "top_p_boundary", "method", "gumbel_cap", "backend", "lookahead"),
@@ -82,17 +88,26 @@ def add_arguments(parser: argparse.ArgumentParser, *, skip: Collection[str] = ()
 
     group = parser.add_argument_group("with --sampler ancestral")
     add("--times", "a falling time grid, such as 1,0.6,0.2,0", type=_numbers, metavar="T,T,...")
-    add("--remask", "ReMDM's remasking rule; needs --eta", choices=("cap", "rescale"))
-    add("--eta", "the strength of remasking", type=share)
+    add("--loop", "for --remask loop (default: 0.55,0.05,0.9)", type=_numbers, metavar="T_ON,T_OFF,ALPHA_ON")
+
+    group = parser.add_argument_group("with --sampler ancestral or confidence")
+    rules = "ReMDM's four rules are for ancestral, and need --eta; mask_predict and p2 are for confidence"
+    add("--remask", rules, choices=(*_REMASKING["ancestral"], *_REMASKING["confidence"]))
+    add("--eta", "the strength of remasking", type=size)
 
     group = parser.add_argument_group("with --sampler confidence")
-    add("--rank", "what to reveal first (default: probability)", choices=("probability", "margin", "entropy", "random"))
+    add("--rank", "what to reveal first (default: probability)", choices=get_args(RankName))
     add("--threshold", "reveal every position at least this confident", type=float)
     add("--factor", "Fast-dLLM's factor rule", type=size)
     add("--entropy-bound", "reveal the lowest entropies while their sum less the largest is within this", type=size)
     add("--last", "reveal this id, or this one token's text, last; repeatable", action="append", metavar="TOKEN")
     add("--rank-scores", "rank before or after temperature and filters (default: raw)", choices=("raw", "processed"))
     add("--round-to", "round confidence, ties and all, as LLaDA's code does", choices=("bfloat16", "float16"))
+    add("--counts", "how the steps share the masks; cosine is MaskGIT's (default: equal)", choices=get_args(CountsName))
+    add("--noise", "Gumbel noise on the ranks, as in MaskGIT or Dream's alg_temp (default: 0)", type=size)
+    add("--anneal", "lower --noise to 0 over each block's steps", action="store_const", const=True)
+    add("--edit", "replace a generated token by a draw at least this likely, as LLaDA2 does", type=share, metavar="P")
+    add("--edit-steps", "the most calls that only edit a block (default: 16)", type=_values.integer(0), metavar="N")
 
     group = parser.add_argument_group("draws")
     add("--temperature", "0 is greedy (default: 1)", type=size, metavar="T")
@@ -181,8 +196,11 @@ def _cache(args: argparse.Namespace, model: models.TextModel) -> bool | str | No
 
 
 def _sampler(chosen: str, given: dict[str, Any], model: models.TextModel) -> Sampler:
+    for owner, names in _REMASKING.items():
+        if owner != chosen and given.get("remask") in names:
+            raise ValueError(f"--remask needs --sampler {owner} for {given['remask']}, and the sampler is {chosen}")
     for owner, flags in _SAMPLER_FLAGS.items():
-        if owner != chosen and (stray := [flag for flag in flags if flag in given]):
+        if stray := [flag for flag in flags if flag in given and flag not in _SAMPLER_FLAGS[chosen]]:
             raise ValueError(f"--{stray[0].replace('_', '-')} needs --sampler {owner}, and the sampler is {chosen}")
     keywords = {flag: given[flag] for flag in ("steps", *_SAMPLER_FLAGS[chosen]) if flag in given}
     if chosen == "first_hitting":
@@ -200,8 +218,10 @@ def _sampler(chosen: str, given: dict[str, Any], model: models.TextModel) -> Sam
     own = model.defaults.get("sampler")
     if not isinstance(own, mk.Confidence):
         return mk.Confidence(**keywords)
-    if not keywords.keys().isdisjoint(_REVEAL_RULE):
+    if not keywords.keys().isdisjoint((*_REVEAL_RULE, "remask")):
         keywords = dict.fromkeys(_REVEAL_RULE) | keywords
+    elif keywords.get("noise"):
+        keywords = {"threshold": None} | keywords  # Noise ranks for a set count. Dream's keeps its rank.
     return dataclasses.replace(own, **keywords)
 
 

@@ -1,20 +1,28 @@
 """The N-step ancestral sampler of the MDLM family, with ReMDM's remasking and the capped race."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import torch
-from torch import Tensor
 
 from mdm_kernels._core import checks
 from mdm_kernels._core.chances import RemaskName, check_remask
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.limits import MAX_STEPS
-from mdm_kernels.samplers._grids import Grids
+from mdm_kernels.samplers._grids import ConfGrids, Grids, LoopGrids, Times, checked_times
 from mdm_kernels.samplers._levels import draw_levels, in_window
 from mdm_kernels.samplers._remasking import remask
 from mdm_kernels.samplers._run import Run, Sampler
+
+#: The rule of `ancestral_step` that each kind of remasking starts from.
+_CHANCES: dict[str | None, RemaskName] = {
+    None: None,
+    "cap": "cap",
+    "rescale": "rescale",
+    "conf": "rescale",
+    "loop": "cap",
+}
+_LOOP = (0.55, 0.05, 0.9)
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,11 @@ class Ancestral(Sampler):
     Args:
         steps: N equal steps from t = 1 to 0.
         times: in place of `steps`, a falling grid of N + 1 times in [0, 1]. The last step reveals all that is left.
-        remask, eta: ReMDM's "cap" or "rescale" rule and its strength; see `ancestral_step`. Up to N calls.
+        remask, eta: ReMDM's rule and its strength, in up to N calls. See `ancestral_step` for "cap" and "rescale".
+            With "conf", known tokens share the chance of "rescale" in proportion to exp(-p), where p is the probability
+            that each was drawn with. "loop" is "cap" during the loop alone.
+        loop: (t_on, t_off, alpha_on), by default (0.55, 0.05, 0.9). The steps from t_on to t_off all stand at the time
+            where 1 - m is alpha_on. Those before and after cover the rest of the way.
 
     With `gumbel_cap`, which is biased on purpose, "stay masked" joins the capped race at every step. That takes N calls
     unless the denoiser has `time_conditioning = False`.
@@ -32,32 +44,37 @@ class Ancestral(Sampler):
 
     steps: int | None = None
     _: KW_ONLY
-    times: Sequence[float] | Tensor | None = None
-    remask: RemaskName = None
+    times: Times | None = None
+    remask: Literal["cap", "rescale", "conf", "loop"] | None = None
     eta: float | None = None
+    loop: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        check_remask(self.remask, self.eta)
-        if (self.steps is None) == (self.times is None):
-            raise ValueError("Ancestral needs either steps or times, and not both")
-        if self.times is None:
-            checks.integer("steps", self.steps, 1, MAX_STEPS)
+        checks.one_of("remask", self.remask, *_CHANCES)
+        check_remask(_CHANCES[self.remask], self.eta)
+        object.__setattr__(self, "times", checked_times(self, self.steps, self.times))
+        if self.loop is None:
             return
-        listed = self.times.tolist() if isinstance(self.times, Tensor) else self.times
-        times = tuple(checks.number("each of times", time, 0, 1) for time in listed)
-        if not 2 <= len(times) <= MAX_STEPS + 1 or any(s >= t for t, s in itertools.pairwise(times)):
-            raise ValueError(
-                f"times must be a strictly falling grid of 2 to {MAX_STEPS + 1:,} times, such as (1, 0.5, 0)"
-            )
-        object.__setattr__(self, "times", times)
+        if self.remask != "loop":
+            raise ValueError("loop needs remask='loop'")
+        listed = self.loop if isinstance(self.loop, Sequence) else (self.loop,)
+        loop = tuple(checks.number("each of loop", value, 0, 1, above=True) for value in listed)
+        if len(loop) != 3 or not loop[1] < loop[0] < 1 or loop[2] == 1:
+            raise ValueError(f"loop must be (t_on, t_off, alpha_on), all below 1 and with t_off < t_on, got {loop}")
+        object.__setattr__(self, "loop", loop)
 
     @property
     def remasks(self) -> bool:  # type: ignore[override]
         return self.remask is not None
 
+    def _grids(self, run: Run) -> Grids:
+        rule, eta = check_remask(_CHANCES[self.remask], self.eta)
+        if self.remask == "loop":
+            return LoopGrids(run, self.steps, self.times, eta, self.loop or _LOOP)
+        return (ConfGrids if self.remask == "conf" else Grids)(run, self.steps, self.times, rule, eta)
+
     def decode(self, run: Run) -> None:
-        grid = int(self.steps or 0) if self.times is None else tuple(self.times)
-        grids = Grids(run, grid, *check_remask(self.remask, self.eta))
+        grids = self._grids(run)
         if run.capped and self.remask is not None:
             raise ValueError("gumbel_cap reproduces float32 samplers that never remask, so it contradicts remask")
         if run.capped:

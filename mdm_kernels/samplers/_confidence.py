@@ -1,18 +1,25 @@
-"""Confidence decoding, as in LLaDA, Fast-dLLM and Dream."""
+"""Confidence decoding, as in LLaDA, Fast-dLLM, Dream, MaskGIT, LLaDA2, Mask-Predict and P2."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
+from torch import Tensor
 
 from mdm_kernels._core import checks, rules
-from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.limits import MAX_STEPS
 from mdm_kernels._core.rules import RankName
+from mdm_kernels._decode.quotas import Quotas
+from mdm_kernels.samplers._counts import Counts, CountsName
+from mdm_kernels.samplers._editing import Editing, reveal_and_edit
+from mdm_kernels.samplers._prediction import ScoresName
+from mdm_kernels.samplers._rescoring import Rescoring, RescoringName, remask_the_worst
 from mdm_kernels.samplers._run import Run, Sampler
+from mdm_kernels.samplers._walk import time_with_masks
 
 _RULE = ("rank", "threshold", "factor", "entropy_bound", "last", "scores", "round_to")
+_EDIT_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,14 @@ class Confidence(Sampler):
     Args:
         steps: at most this many calls, each revealing at least its share of the masks. None reveals one for each call,
             or as many as `threshold`, `factor` or `entropy_bound` allows.
+        counts: the shares. They are "equal", or leave the share of masks that the run's "schedule" or MaskGIT's
+            "cosine" gives, or follow "dream".
+        anneal: multiply `noise` by 1 - i / N at a block's step i = 1, ..., N, as MaskGIT does.
+        remask: rank a block's known tokens too, by log-probability, and mask the worst of all. With "mask_predict" a
+            token keeps the score that it was drawn with. With "p2" it has that of a fresh draw at its position.
+        eta: with `remask`, multiplies the known tokens' scores. Above 1, more are masked again. Default 1.
+        edit_steps: with `edit`, a block that has no mask left goes on until a call changes nothing, for at most this
+            many calls beyond `steps`. Default 16.
     """
 
     steps: int | None = None
@@ -33,19 +48,82 @@ class Confidence(Sampler):
     last: Sequence[int] = ()
     scores: Literal["raw", "processed"] = "raw"
     round_to: torch.dtype | None = None
+    counts: CountsName = "equal"
+    noise: float = 0.0
+    anneal: bool = False
+    remask: RescoringName | None = None
+    eta: float | None = None
+    edit: float | None = None
+    edit_steps: int | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None:
             checks.integer("steps", self.steps, 1, MAX_STEPS)
-        object.__setattr__(self, "last", rules.check_rule(**self._rule()).last)
+        rule = rules.check_rule(**self._rule())
+        object.__setattr__(self, "last", rule.last)
+        checks.one_of("counts", self.counts, *get_args(CountsName))
+        if not isinstance(self.anneal, bool):
+            raise TypeError(f"anneal must be True or False, got {self.anneal!r}")
+        if checks.number("noise", self.noise, 0):
+            rules.check_noisy(rule)
+        elif self.anneal:
+            raise ValueError("anneal lowers the noise on the ranks, so it needs noise")
+        self._check_edit()
+        self._check_remask()
+
+    def _check_edit(self) -> None:
+        if self.edit is not None:
+            rules.check_edit(self.edit)
+        if self.edit_steps is not None:
+            checks.integer("edit_steps", self.edit_steps, 0, MAX_STEPS)
+            if self.edit is None:
+                raise ValueError("edit_steps needs edit")
+
+    def _check_remask(self) -> None:
+        checks.one_of("remask", self.remask, None, *get_args(RescoringName))
+        if self.eta is not None:
+            checks.number("eta", self.eta, 0)
+            if self.remask is None:
+                raise ValueError("eta weighs the scores of known tokens, so it needs remask")
+        if self.remask is None:
+            return
+        unused = ("threshold", "factor", "entropy_bound", "round_to", "edit")
+        named = [name for name in unused if getattr(self, name) is not None]
+        named += ["last"] * bool(self.last)
+        named += [f"rank={self.rank!r}"] * (self.rank not in (None, "log_probability"))
+        if named:
+            raise ValueError(f"remask keeps a set count of the highest log-probabilities, so it contradicts {named[0]}")
+
+    @property
+    def remasks(self) -> bool:  # type: ignore[override]
+        return self.remask is not None or self.edit is not None
 
     def _rule(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _RULE}
 
     def decode(self, run: Run) -> None:
         blocks = run.blocks
-        steps = None if self.steps is None else blocks.share(self.steps, one_token_or_more=True)
-        # The time is that at which the mask rate is the block's share of masks left.
-        left = blocks.sizes - blocks.rank
-        first_rate = run.schedule.mask_rate(torch.ones((), dtype=torch.float64, device=CPU))
-        run.reveal_best(steps, run.schedule.time_at(first_rate * left / blocks.sizes), **self._rule())
+        is_equal = self.counts == "equal"
+        steps = blocks.sizes if self.steps is None else blocks.share(self.steps, one_token_or_more=is_equal)
+        scores: ScoresName = "raw" if self.scores == "raw" else "filtered"
+        if self.remask is not None:
+            rescoring = Rescoring(self.remask, 1.0 if self.eta is None else self.eta, scores, self.noise, self.anneal)
+            remask_the_worst(run, rescoring, Counts(run, self.counts, steps), steps)
+            return
+        spread = None if is_equal else Counts(run, self.counts, steps).spread()
+        noise = self._noise(run, steps, spread)
+        if self.edit is None:
+            times = time_with_masks(run, blocks.sizes - blocks.rank, blocks.sizes)
+            run.reveal_best(steps, times, spread=spread, noise=noise, **self._rule())
+            return
+        editing = Editing(self.edit, scores, _EDIT_STEPS if self.edit_steps is None else self.edit_steps)
+        reveal_and_edit(run, editing, Quotas(blocks, steps, spread), noise, self._rule())
+
+    def _noise(self, run: Run, steps: Tensor, spread: Tensor | None) -> Tensor | None:
+        """For the call that makes each sequence's j-th reveal."""
+        if not self.noise:
+            return None
+        if not self.anneal:
+            return torch.full_like(steps, self.noise, dtype=torch.float64)
+        step = run.blocks.spread(steps) if spread is None else spread
+        return self.noise * (1 - (step + 1).double() / steps)

@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ from mdm_kernels._core import checks, devices, rules, sources
 from mdm_kernels._core.capped_race import capped_race
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.drawer import Drawer
-from mdm_kernels._core.kernels import Request, RowStats, Scores
+from mdm_kernels._core.kernels import Request, RowStats, Rule, Scores, Window
+from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.ranks import Noise
 from mdm_kernels._core.sources import Chunk, Source, Stage
 from mdm_kernels._decode.caller import Call
 from mdm_kernels._decode.decoder import Decoder
@@ -123,6 +125,25 @@ class Prediction:
         self._decoder.reveal(self._rows_at(chosen), self._keys)
         self._state.mark_revealed(chosen)
 
+    def reveal_best(self, counts: Tensor, *, noise: Tensor | None = None, **rule: Any) -> Tensor:
+        """Do `confidence_step` on the wanted slots that are masked, with `counts` and `noise` [B].
+
+        It waits for the device, and returns the slots that it revealed.
+        """
+        batch = self._wanted.shape[:1]
+        own_counts = checks.shaped("counts", checks.integers("counts", counts, CPU), batch).numpy()[self._sequences]
+        checked, own_noise = checked_rule(rule, noise, batch)
+        source, home = self._rows(), self._state.home
+        revealed = np.zeros_like(self._wanted)
+        if len(self._sequences):
+            if own_noise is not None:
+                own_noise = own_noise._replace(scale=devices.upload(own_noise.scale.numpy()[self._sequences], home))
+            window = Window(self._places.shape[1], PerRow(devices.upload(own_counts, home), 1))
+            by_entry = self._decoder.select_and_wait(source, self._keys, checked, window, own_noise)
+            revealed[self._wanted] = by_entry[self._present.reshape(-1)]
+        self._state.mark_revealed(revealed)
+        return torch.from_numpy(revealed)
+
     def write(self, slots: Tensor, tokens: Tensor) -> None:
         """Put `tokens` at these wanted slots, and record their log-probabilities. It waits for the device."""
         chosen = self._among_wanted(slots)
@@ -214,6 +235,17 @@ class Prediction:
         result = np.full(self._wanted.shape, fill, values.dtype)
         result[self._wanted] = values[self._present.reshape(-1)]
         return torch.from_numpy(result)
+
+
+def checked_rule(keywords: dict[str, Any], noise: Tensor | None, shape: Sequence[int]) -> tuple[Rule, Noise | None]:
+    rule = rules.check_rule(**keywords)
+    if noise is None:
+        return rule, None
+    rules.check_noisy(rule)
+    scale = checks.shaped("noise", checks.reals("noise", checks.tensor("noise", noise, CPU)), shape).detach().double()
+    if not (scale.isfinite() & (scale >= 0)).all():
+        raise ValueError("noise must be finite and at least 0")
+    return rule, Noise(scale, rules.noise_is_on_log(keywords.get("rank")))
 
 
 def checked_tokens(tokens: Tensor, slots: Array, mask_id: int) -> Array:

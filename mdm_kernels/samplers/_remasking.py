@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core.devices import CPU
-from mdm_kernels.samplers._grids import Grids
+from mdm_kernels.samplers._grids import ConfGrids, Grids
 from mdm_kernels.samplers._run import Run
 
 _MOST_COINS = 2**18  # At a time, unless a single step has more.
 
 
 def remask(run: Run, grids: Grids) -> None:
-    clocks = _Clocks(run, grids)
+    weights = torch.zeros_like(run.masked, dtype=torch.float64) if isinstance(grids, ConfGrids) else None
+    clocks = _Clocks(run, grids, weights)
     while True:
         shown = torch.zeros_like(run.masked)
         hidden = torch.zeros_like(run.masked)
@@ -22,6 +23,8 @@ def remask(run: Run, grids: Grids) -> None:
         if not shown.any():
             return
         with run.predict(shown, t) as prediction:
+            if weights is not None:
+                weights[shown] = (-prediction.stats().logprob[shown].exp()).exp()
             run.remask(hidden)
             prediction.reveal()
 
@@ -29,14 +32,17 @@ def remask(run: Run, grids: Grids) -> None:
 class _Clocks:
     """How far each sequence has come."""
 
-    def __init__(self, run: Run, grids: Grids) -> None:
+    def __init__(self, run: Run, grids: Grids, weights: Tensor | None) -> None:
+        """With `weights` [B, M], a block's known tokens share the chance to be masked again in that proportion."""
+        self._weights = weights
         self._run = run
         self._grids = grids
         self._totals = run.blocks.exists.sum(1)
         self._first_slot = torch.zeros_like(self._totals)  # Of the current block.
         self._step = torch.zeros_like(self._totals)  # Within that block.
         self._clock = torch.zeros_like(self._totals)  # In all. It numbers the coins.
-        self._usual_gap = 1 + 2 * int(grids.steps.max()) // run.blocks.length
+        # Weighted chances change with every token that is masked, so their steps go one at a time.
+        self._usual_gap = 1 + 2 * int(grids.steps.max()) // run.blocks.length if weights is None else 1
 
     def unfinished(self, sequences: Tensor) -> Tensor:
         return sequences[(self._first_slot[sequences] < self._totals[sequences]) & ~self._run.stopped[sequences]]
@@ -59,7 +65,11 @@ class _Clocks:
         happens = (step < steps[:, None])[..., None] & exists[:, None]
         clock = self._clock[sequences, None] + ahead
         coins = run.uniforms_at(sequences[:, None, None], slots[:, None], clock[..., None])
-        loses = happens & (coins < again[..., None])
+        again = again[..., None]
+        if self._weights is not None:
+            weights = self._weights[sequences[:, None], slots] * (exists & ~run.masked[sequences[:, None], slots])
+            again = again * (weights / weights.sum(1, keepdim=True)).nan_to_num(0)[:, None]
+        loses = happens & (coins < again)
         masked = run.masked[sequences[:, None], slots][:, None] | (loses.cumsum(1) > loses)
         shows = happens & masked & (coins < reveal[..., None])
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels._core import checks, rules
+from mdm_kernels._core import checks
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._decode import loops
 from mdm_kernels._decode.blocks import Blocks
@@ -17,7 +17,7 @@ from mdm_kernels._decode.decoder import Decoder
 from mdm_kernels._decode.keys import SlotKeys
 from mdm_kernels._decode.lookahead import loop as ahead
 from mdm_kernels._decode.state import Array
-from mdm_kernels.samplers._prediction import Prediction, checked_tokens
+from mdm_kernels.samplers._prediction import Prediction, checked_rule, checked_tokens
 from mdm_kernels.schedules import Schedule
 
 
@@ -99,19 +99,31 @@ class Run:
         follow(self._decoder, steps, self._times(times))
         self._state.calls = end
 
-    def reveal_best(self, steps: Tensor | None, times: Tensor, **rule: Any) -> None:
+    def reveal_best(
+        self,
+        steps: Tensor | None,
+        times: Tensor,
+        *,
+        spread: Tensor | None = None,
+        noise: Tensor | None = None,
+        **rule: Any,
+    ) -> None:
         """Do the whole run by confidence, with the keywords of `confidence_step` that rank and set a limit.
 
         Each block gets at most its `steps`, such as `blocks.share(n)`, or with None a call for each slot. `times[b, j]`
-        is for a call before which j slots of sequence b were revealed.
+        is for a call before which j slots of sequence b were revealed, and so is `noise[b, j]`. The steps reveal equal
+        shares, unless `spread` gives the step of each j-th reveal. A call then reveals at least the rest of its step.
         """
         if self._state.calls:
             raise ValueError("reveal_best does a whole run, so no model call may come before it")
         steps = self.blocks.sizes if steps is None else checks.integers("steps", steps, CPU)
         if self._by_slot("steps", steps).min() < 1:
             raise ValueError("steps must be at least 1 for every block")
+        if spread is not None:
+            spread = checks.shaped("spread", checks.integers("spread", spread, CPU), self.masked.shape)
+        checked, own_noise = checked_rule(rule, noise, self.masked.shape)
         reveal_best = loops.reveal_best if self._decoder.options.lookahead == 1 else ahead.reveal_best
-        reveal_best(self._decoder, self.blocks, rules.check_rule(**rule), steps, self._times(times))
+        reveal_best(self._decoder, self.blocks, checked, steps, self._times(times), spread, own_noise)
 
     @contextlib.contextmanager
     def predict(self, wanted: Tensor, t: float | Tensor, progress: Tensor | None = None) -> Iterator[Prediction]:

@@ -79,6 +79,14 @@ FLAGS = {
     "--steps 4 --solver predictor-corrector": {"sampler": mk.FirstHitting(4, solver="predictor_corrector")},
     f"{ANCESTRAL} --times 1,0.3,0": {"sampler": mk.Ancestral(times=(1, 0.3, 0))},
     f"{ANCESTRAL} --steps 5 --remask cap --eta 0.3": {"sampler": mk.Ancestral(5, remask="cap", eta=0.3)},
+    f"{ANCESTRAL} --steps 5 --remask loop --eta 0.3 --loop 0.8,0.2,0.6": {
+        "sampler": mk.Ancestral(5, remask="loop", eta=0.3, loop=(0.8, 0.2, 0.6))
+    },
+    "--sampler confidence --steps 3 --counts cosine --noise 4.5 --anneal": {
+        "sampler": mk.Confidence(3, counts="cosine", noise=4.5, anneal=True)
+    },
+    "--sampler confidence --steps 5 --remask p2 --eta 1.5": {"sampler": mk.Confidence(5, remask="p2", eta=1.5)},
+    "--sampler confidence --edit 0.1 --edit-steps 2": {"sampler": mk.Confidence(edit=0.1, edit_steps=2)},
     f"{ANCESTRAL} --steps 5 --gumbel-cap 1": {"sampler": mk.Ancestral(5), "method": "gumbel", "gumbel_cap": 1.0},
     f"{CONFIDENCE} --steps 3 --rank margin": {"sampler": mk.Confidence(3, rank="margin")},
     f"{CONFIDENCE} --threshold 0.04": {"sampler": mk.Confidence(threshold=0.04)},

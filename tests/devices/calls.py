@@ -80,6 +80,8 @@ OTHER_FAMILIES = {
     "sedd_step": lambda i, **draw: mk.sedd_step(i.x, i.logits - 5, i.fractions, 0.4, mask_id=MASK, **draw),
     "uniform_step": lambda i, **draw: mk.uniform_step(i.x, i.logits, i.fractions, 0.3, given=~i.masked, **draw),
     "entropy_bound_step": lambda i, **draw: mk.entropy_bound_step(i.x, i.logits, entropy_bound=2.5, **draw),
+    "confidence_step, noise": lambda i, **draw: mk.confidence_step(i.x, i.logits, mask_id=MASK, noise=1.5, **draw),
+    "confidence_step, edit": lambda i, **draw: mk.confidence_step(i.x, i.logits, mask_id=MASK, edit=0.1, **draw),
 }
 STEPS |= OTHER_FAMILIES
 

@@ -49,6 +49,8 @@ SAMPLERS = {
     "factor": lambda steps: mk.Confidence(steps, factor=1.5, scores="processed"),
     "entropy bound": lambda steps: mk.Confidence(entropy_bound=2),
     "random rank": lambda steps: mk.Confidence(steps, rank="random"),
+    "noisy": lambda steps: mk.Confidence(steps, counts="cosine", noise=2, anneal=True, last=[1], scores="processed"),
+    "dream's counts": lambda steps: mk.Confidence(steps, counts="dream", threshold=0.5, scores="processed"),
 }
 each_sampler = pytest.mark.parametrize("name", SAMPLERS)
 

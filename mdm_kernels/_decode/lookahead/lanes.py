@@ -35,6 +35,7 @@ class Turns(NamedTuple):
     step: Array  # [k, B]: its number, which picks the noise.
     t: Array  # [k, B].
     counts: Array | None = None  # [k, B]: how many of the slots to reveal at least, if not all.
+    done: Array | None = None  # [k, B]: with `counts`, how many slots are revealed.
 
 
 def _widened(settings: Settings, batch: int, lanes: int) -> Settings:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from mdm_kernels._core import devices
 from mdm_kernels._core.kernels import Rule
+from mdm_kernels._core.ranks import Noise
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.decoder import Decoder
 from mdm_kernels._decode.lookahead.lanes import Chain, Lanes
 from mdm_kernels._decode.lookahead.pace import AutoPace, Pace
 from mdm_kernels._decode.lookahead.policies import Confident, Planned, Policy
+from mdm_kernels._decode.quotas import Quotas
 from mdm_kernels._decode.state import Array, State
 
 
@@ -21,10 +23,19 @@ def follow(decoder: Decoder, steps: Array, times: Array) -> None:
     _decode(decoder, Planned(Lanes(decoder, pace.most), steps, times), pace)
 
 
-def reveal_best(decoder: Decoder, blocks: Blocks, rule: Rule, steps: Tensor, times: Array) -> None:
+def reveal_best(
+    decoder: Decoder,
+    blocks: Blocks,
+    rule: Rule,
+    steps: Tensor,
+    times: Array,
+    spread: Tensor | None = None,
+    noise: Noise | None = None,
+) -> None:
     """As `loops.reveal_best`."""
     pace = _pace(decoder)
-    _decode(decoder, Confident(Lanes(decoder, pace.most), blocks, rule, steps.numpy(), times), pace)
+    quotas = Quotas(blocks, steps, spread)
+    _decode(decoder, Confident(Lanes(decoder, pace.most), blocks, rule, quotas, times, noise), pace)
 
 
 def _pace(decoder: Decoder) -> Pace:

@@ -7,10 +7,11 @@ import numpy as np
 from mdm_kernels._core import devices
 from mdm_kernels._core.kernels import Rule, Window
 from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.ranks import Noise
 from mdm_kernels._core.sources import Source, at_places, stored
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.lookahead.lanes import Chain, Lanes, Turns
-from mdm_kernels._decode.loops import least_count
+from mdm_kernels._decode.quotas import Quotas, noise_at
 from mdm_kernels._decode.state import Array
 
 
@@ -97,12 +98,15 @@ class Planned(Policy):
 class Confident(Policy):
     """A step's slots depend on the one before, so drafts are the rule's next choices from the newest true output."""
 
-    def __init__(self, lanes: Lanes, blocks: Blocks, rule: Rule, budgets: Array, times: Array) -> None:
+    def __init__(
+        self, lanes: Lanes, blocks: Blocks, rule: Rule, quotas: Quotas, times: Array, noise: Noise | None
+    ) -> None:
         super().__init__(lanes)
         self._exists = blocks.exists.numpy()
         self._index = blocks.index.numpy()
         self._rule = rule
-        self._budgets = budgets
+        self._quotas = quotas
+        self._noise = noise
         self._times = times
 
     def turns(self, chain: Chain) -> Turns:
@@ -112,8 +116,8 @@ class Confident(Policy):
         in_block = self._index == self._index[own][..., None]
         began = np.where(in_block & (chain.order >= 0), chain.order, chain.turn[..., None]).min(-1)
         slots = masked & in_block
-        counts = least_count(slots.sum(-1), self._budgets[own] - (chain.turn - began))
-        return Turns(slots, chain.turn, self._times[own], counts)
+        counts = self._quotas.least(own, slots.sum(-1), chain.turn - began)
+        return Turns(slots, chain.turn, self._times[own], counts, done)
 
     def wanted(self, chain: Chain, turns: Turns, width: int) -> Array:
         return turns.slots
@@ -123,11 +127,16 @@ class Confident(Policy):
 
     def _select(self, source: Source, live: Array, turns: Turns) -> Array:
         """`turns` may have a single lane, which then stands for all."""
-        assert turns.counts is not None
+        assert turns.counts is not None and turns.done is not None
         lanes = self.lanes
         counts = devices.upload(np.broadcast_to(turns.counts, live.shape)[live], lanes.state.home)
         window = Window(stored(source).size // len(counts), PerRow(counts, 1))
-        lanes.decoder.select(source, lanes.keys_by_lane(np.broadcast_to(turns.step, live.shape)), self._rule, window)
+        keys = lanes.keys_by_lane(np.broadcast_to(turns.step, live.shape))
+        noise = None
+        if self._noise is not None:
+            done = np.broadcast_to(turns.done, live.shape)[live]
+            noise = noise_at(self._noise, (live.nonzero()[1], done), lanes.state.home)
+        lanes.decoder.select(source, keys, self._rule, window, noise)
         return lanes.read(lanes.state.tokens, len(live))
 
     def draft(self, source: Source, chain: Chain, drawn: Array, newest: Array, true: Chain, width: int) -> Chain:

@@ -1,0 +1,96 @@
+"""Rankings that the select kernel cannot make alone: with Gumbel noise, or among scores from several calls."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mdm_kernels._core import sources
+from mdm_kernels._core.drawer import Drawer, Namer, home
+from mdm_kernels._core.kernels import TOKENS_ONLY, Outcome, Rank, Request, RowStats, Rule, Selected, Window
+from mdm_kernels._core.limits import TIE_SLACK
+from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
+from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels._core.sources import Source
+
+_DROPPED_BITS = 20  # As in the select kernel, so that equal distributions tie in whatever order their terms were added.
+
+
+class Noise(NamedTuple):
+    """A candidate is ranked by its confidence plus `scale` times Gumbel noise."""
+
+    scale: Tensor  # float64, by sequence.
+    on_log: bool  # Whether a probability is taken as its log first.
+
+
+def gumbels(uniforms: Tensor) -> Tensor:
+    return -(-uniforms.clamp(min=2.0**-54).log()).log()
+
+
+def ranking(keys: Tensor) -> Tensor:
+    """The rank of each of float64 [b, K], from 0 for the highest. Ties go to the leftmost, and NaN goes last."""
+    bits = keys.nan_to_num(-math.inf).contiguous().view(torch.int64)
+    rounded = ((bits + 2 ** (_DROPPED_BITS - 1)) & -(2**_DROPPED_BITS)).view(torch.float64)
+    return rounded.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+
+
+def may_swap(keys: Tensor, sizes: Tensor) -> Tensor:
+    """Which of [b, K] could change places with another, if each rests on a kernel's statistic of this size."""
+    errors = TOO_CLOSE * sizes.abs() + 2.0 ** (_DROPPED_BITS - 50) * keys.abs()
+    lows, order = (keys - errors).sort(dim=1)  # NaN goes last, and then fails every comparison.
+    highs = (keys + errors).gather(1, order)
+    swaps = torch.zeros_like(keys, dtype=torch.bool)
+    swaps[:, 1:] = lows[:, 1:] <= highs.cummax(1).values[:, :-1]
+    swaps[:, :-1] |= lows[:, 1:] <= highs[:, :-1]
+    return torch.zeros_like(swaps).scatter_(1, order, swaps)
+
+
+def meets(logprobs: Tensor, threshold: float) -> Tensor:
+    """Whether each probability is at least `threshold` > 0. An exact tie is, as in the select kernel."""
+    return logprobs >= math.log(threshold) * (1 + TIE_SLACK) - 2.0**-54
+
+
+def is_near(logprobs: Tensor, threshold: float) -> Tensor:
+    """Where a kernel's error could change what `meets` says."""
+    return (logprobs - math.log(threshold)).abs() < TOO_CLOSE
+
+
+def _shortfalls(rank: Rank, stats: RowStats) -> Tensor:
+    if rank == Rank.PROBABILITY:
+        return stats.logprob
+    return -stats.entropy if rank == Rank.ENTROPY else -stats.margin_deficit
+
+
+def select_with_noise(
+    drawer: Drawer,
+    source: Source,
+    keys: RngKeys,
+    request: Request,
+    rule: Rule,
+    window: Window,
+    noise: Noise,
+    name: Namer | None = None,
+) -> Selected:
+    """`Drawer.select`, for a rule with no limit. It does not wait for the device."""
+    rows = sources.stored(source)
+    places = sources.places_of(rows, home(drawer.backend, rows.values.device))
+    places = sources.candidates(places, window, request.canvas)
+    source = sources.at_places(source, places)
+    shifts = noise.scale[:, None] * gumbels(drawer.uniforms(keys, Purpose.RANK, places)).view(-1, window.width)
+
+    def noisy(stats: RowStats) -> Tensor:
+        shortfalls = _shortfalls(rule.rank, stats).view_as(shifts)
+        return shifts + (shortfalls.expm1() if rule.rank == Rank.PROBABILITY and not noise.on_log else shortfalls)
+
+    def is_close(stats: RowStats) -> Tensor:
+        return may_swap(noisy(stats), _shortfalls(rule.rank, stats).view_as(shifts)).view(-1)
+
+    drawn = draw_settled(drawer, source, keys, Request(rule.scores), is_close, name)
+    # The kernel still applies the counts and `last`. It gets the ranks in place of entropies.
+    drawn.stats.entropy.copy_(ranking(noisy(drawn.stats)).view(-1))
+    by_rank = rule._replace(rank=Rank.ENTROPY)
+    selected = drawer.backend.select(sources.stored(source), drawer.law, keys, TOKENS_ONLY, by_rank, window, drawn)
+    written = torch.where(selected.outcomes == Outcome.PASSED_OVER, -1, places)  # An invalid row leaves its mark too.
+    drawer.reveal(sources.at_places(source, written), keys, request, name)
+    return selected
