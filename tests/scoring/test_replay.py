@@ -218,3 +218,29 @@ def with_token(token):
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
         replayed(**{"model": Mixer(), "generation": run(Mixer())} | change())
+
+
+@pytest.mark.parametrize("blocks", [{}, {"block_length": 4}, {"block_length": 4, "stop": [1, 3]}])
+@pytest.mark.parametrize(
+    "sampler", [mk.samplers.SEDD(6), mk.Confidence(6, counts="cosine", noise=2.0, anneal=True)], ids=repr
+)
+@torch.no_grad()
+def test_steps_that_depend_on_the_logits_get_their_times(sampler, blocks):
+    history = []
+    options = {"sampler": sampler, "schedule": mk.schedules.Linear(1e-3), **blocks}
+    generation = run(Mixer(), callback=history.append, **options)
+    assert_same(replayed(Mixer(), generation, history=history, **options), generation)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [mk.Confidence(edit=0.3), mk.Confidence(remask="p2"), mk.samplers.EntropyBound(4), mk.samplers.UniformNoise(4)],
+    ids=repr,
+)
+def test_samplers_that_edit_or_have_no_mask_are_refused(sampler):
+    model = Mixer(time_conditioning=False)
+    generation = run(model, sampler=sampler)
+    with pytest.raises(ValueError, match=f"{type(sampler).__name__}.*rewrites tokens"):
+        replayed(model, generation, sampler=sampler)
+    with pytest.raises(ValueError, match="pass its sampler"):
+        replayed(model, generation)
