@@ -10,6 +10,7 @@ from mdm_kernels._ops import registration
 from tests.devices import calls
 from tests.devices.calls import MASK, OPTIONS, SAMPLERS, STEPS, SWAPS, WHOLE_SWAPS
 from tests.devices.conftest import fake_device
+from tests.samplers.test_families_on_devices import SAMPLERS as FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is using its cpu backend|CUDA is not available|autocast).*")
 
@@ -121,6 +122,18 @@ def generating(sampler, denoiser, options):
 def test_generate(fake, name, denoiser):
     for options in RUN_OPTIONS:
         assert_as_on_the_cpu(fake, generating(SAMPLERS[name], denoiser, options))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_generate_with_other_families(fake, name):
+    def call(put, device):
+        options = {"mask_id": MASK, "block_length": 4, "schedule": mk.schedules.Linear(0.1), "seed": 0}
+        model = calls.Dense(device)
+        return mk.generate(
+            lambda x, t: model(x, t)[..., :MASK], put(calls.prompts([7, 0, 5])), sampler=FAMILIES[name], **options
+        )
+
+    assert_as_on_the_cpu(fake, call)
 
 
 def test_generate_under_a_cap(fake):

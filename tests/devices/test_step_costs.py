@@ -110,6 +110,10 @@ def test_an_adaptive_run_has_short_steps_that_end_in_one_wait(gpu, name, layout,
         assert_waits(1, step)
 
 
+def test_noise_on_the_ranks_adds_no_wait(gpu):
+    assert_waits_only_at_the_end(*run(gpu, mk.Confidence(6, counts="cosine", noise=1.0, anneal=True)))
+
+
 @pytest.mark.parametrize("name", ["first hitting", "confidence", "threshold"])
 def test_steps_stay_short_with_scattered_exclusions(gpu, name):
     """As a tokenizer's special ids are."""

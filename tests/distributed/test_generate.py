@@ -37,6 +37,7 @@ OPTIONS = {
     "predictor-corrector": {"seed": 4, "sampler": mk.FirstHitting(3, solver="predictor_corrector")},
     "ancestral": {"seed": torch.arange(7), "sampler": mk.Ancestral(5), "schedule": mk.schedules.Cosine()},
     "remasking": {"seed": 4, "sampler": mk.Ancestral(6, remask="cap", eta=0.3)},
+    "p2": {"seed": 4, "sampler": mk.Confidence(4, counts="cosine", remask="p2", noise=0.5)},
     "capped": {"seed": 4, "sampler": mk.Ancestral(4), "method": "gumbel", "gumbel_cap": 2.0},
     "confidence": {"seed": 4, "sampler": mk.Confidence(threshold=0.4), "block_length": 3, "guidance": 0.5},
     "temperatures": {"seed": 4, "temperature": torch.linspace(0, 3, 7), "top_k": 5, "exclude": [2]},
