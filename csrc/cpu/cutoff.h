@@ -23,60 +23,65 @@ Real top_k_cutoff(Row<Real>& row, Real* values, int k) {
   return candidates.select(k, false).value;
 }
 
-// Fills in the candidates' weights, relative to the row's top, and returns their total.
+// Fills in the candidates' weights, relative to `top`, and returns their total.
 template <class Real>
-double weigh(const Candidates<Real, true>& candidates, const Row<Real>& row, const Tempering& tempering) {
+double weigh(const Candidates<Real, true>& candidates, const Row<Real>& row, const Tempering& tempering, Real top) {
   Real *const values = candidates.values, *const weights = candidates.weights;
   const int count = candidates.count;
   for_batch([&](int k) { store(values + count + k * kLanes<Real>, splat(row.nothing)); });
   Doubles sum = {};
   if constexpr (sizeof(Real) == 4) {
     Exp32 exp(tempering.temperature);
-    exp.aim_at(row.top);
+    exp.aim_at(top);
     for (int i = 0; i < count; i += kBatch * kLanes<float>) {
       Doubles parts[kBatch];
       exp.weigh(values + i, [&](int k, Floats series, Floats power) {
         store(weights + i + k * kLanes<float>, series * power);
         parts[k] = add_halves(series * power);
-        row.prefetch_next(i + k * kLanes<float>);
       });
       for_batch<kBatch / 2>([&](int k) { sum += parts[2 * k] + parts[2 * k + 1]; });
     }
   } else {
-    tempering.weigh(values, count, row.top, weights);
+    tempering.weigh(values, count, top, weights);
     for (int i = 0; i < count; i += kLanes<double>) sum += load(weights + i);
   }
   return total(sum);
 }
 
-// Whether `survey` should leave the row in the filters' scratch memory. Floats take half of that, which leaves room to
-// narrow a long row down without using the copy up.
+// Whether top-p works on a `WeighedRow`. Floats take half of the filters' scratch memory, which leaves room to narrow a
+// long row down without using that up.
 template <class Real>
-MDM_INLINE bool wants_copy(const Job& job, const RowLaw& own) {
+MDM_INLINE bool wants_weighed_row(const Job& job, const RowLaw& own) {
   const bool is_long = job.rows.vocabulary >= 8 * Candidates<Real, true>::kSample;
   return sizeof(Real) == 4 && is_long && own.top_p < 1 && own.top_k == 0;
 }
 
-// Raises `cutoff`. Returns false if float32 weights leave it in doubt. `kept` says whether `all` holds the whole row:
-// on entry its values, and on return also their weights.
+// Raises `cutoff`. Returns false if float32 weights leave it in doubt. If there is a `weighed` row, it lies in `all`'s
+// memory, and becomes null if it has to be used up.
 template <class Real>
 bool top_p_cutoff(Row<Real>& row, Candidates<Real, true> all, const Law& law, const RowLaw& own, Real& cutoff,
-                  bool& kept) {
+                  WeighedRow*& weighed) {
   if (sizeof(Real) == 4 && Exp32(own.temperature).octaves(row.top) > Exp32::kMaxOctave) return false;
   const Tempering tempering(law.weights, own.temperature);
-  if (kept) {
-    all.count = row.blocks * kBlock;
-  } else {
+  const int64_t skipped = weighed ? 2 * (all.weights - all.values) : 0;
+  Candidates<Real, true> few(all.values + skipped, all.weights + skipped);
+  double whole = 0;
+  if constexpr (sizeof(Real) == 4) {
+    if (weighed) {
+      all.count = row.blocks * kBlock;
+      whole = weighed->finish(row);
+      const double target = own.top_p * whole;
+      few.take_range(all, target, whole);
+      const double above = few.discarded_above;
+      if (!(above < target && above + weigh(few, row, tempering, weighed->aim) > target)) weighed = nullptr;
+    }
+  }
+  if (!skipped) {
     all.collect(row, cutoff);
+    whole = weigh(all, row, tempering, row.top);
   }
-  const double whole = weigh(all, row, tempering), p = own.top_p, target = p * whole;
-  const int64_t room = all.weights - all.values;
-  Candidates<Real, true> few(all.values + 2 * room * kept, all.weights + 2 * room * kept);
-  if (kept) {
-    few.take_range(all, target, whole);
-    kept = few.discarded_above < target && few.discarded_above + weigh(few, row, tempering) > target;
-  }
-  const Crossing<Real> found = (kept ? few : all).select(target, law.drop_crossing);
+  const double p = own.top_p, target = p * whole;
+  const Crossing<Real> found = (weighed ? few : all).select(target, law.drop_crossing);
   cutoff = law.drop_crossing && found.value < row.top ? next_above(found.value) : found.value;
 
   const auto clear_of = [&](double mass) {
@@ -86,18 +91,16 @@ bool top_p_cutoff(Row<Real>& row, Candidates<Real, true> all, const Law& law, co
   return sizeof(Real) == 8 || ((found.before == 0 || clear_of(found.before)) && clear_of(found.through));
 }
 
-// Sets the cutoff of a surveyed row. Returns false if it needs float64. Fills in `weighed` if top-p leaves it to hand.
+// Sets the cutoff of a surveyed row. Returns false if it needs float64. `weighed` is as above.
 template <class Real>
-bool apply_filters(const Job& job, Row<Real>& row, const RowLaw& own, double* scratch, WeighedRow<Real>& weighed) {
+bool apply_filters(const Job& job, Row<Real>& row, const RowLaw& own, double* scratch, WeighedRow*& weighed) {
   const Law& law = job.law;
   Real* const values = reinterpret_cast<Real*>(scratch);
   Real cutoff = own.top_k > 0 ? top_k_cutoff(row, values, own.top_k) : row.nothing;
   if (own.top_p < 1) {
     Real by_mass = law.top_p_first ? row.nothing : cutoff;
     Real* const weights = values + Scratch::row(job);
-    bool kept = wants_copy<Real>(job, own);
-    if (!top_p_cutoff(row, {values, weights}, law, own, by_mass, kept)) return false;
-    if (kept) weighed = {values, weights};
+    if (!top_p_cutoff(row, {values, weights}, law, own, by_mass, weighed)) return false;
     cutoff = by_mass > cutoff ? by_mass : cutoff;
   }
   if (own.min_p > 0) {

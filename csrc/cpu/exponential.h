@@ -89,11 +89,17 @@ class Exp32 {
   // Calls use(k, series, power) for each of a batch of vectors, whose weights are exactly series * power.
   template <class Use>
   MDM_INLINE void weigh(const float* values, Use use) const {
+    weigh_vectors([=](int k) { return load(values + k * kLanes<float>); }, use);
+  }
+
+  // The same, where vector k is read(k).
+  template <class Read, class Use>
+  MDM_INLINE void weigh_vectors(Read read, Use use) const {
     // A minimax fit of 2^r for |r| <= 0.504.
     constexpr float kSeries[] = {0x1.000000p+0f, 0x1.62e428p-1f, 0x1.ebf9b0p-3f,
                                  0x1.c6b80ep-5f, 0x1.3cf000p-7f, 0x1.5b89bap-10f};
     Floats r[kBatch], rounded[kBatch], series[kBatch];
-    for_batch([&](int k) { r[k] = floored(load(values + k * kLanes<float>)); });
+    for_batch([&](int k) { r[k] = floored(read(k)); });
     for_batch([&](int k) { rounded[k] = fused(r[k], high_, rounder_); });
     for_batch([&](int k) { series[k] = fused(r[k], high_, rounder_ - rounded[k]); });
     for_batch([&](int k) { r[k] = multiply_add(r[k], low_, series[k]), series[k] = splat(kSeries[5]); });

@@ -1,5 +1,6 @@
 // The certified inverse CDF: find the block from its approximate mass, walk it in float64, and accept the token only if
-// the masses' error could not have moved it. docs/exactness.md derives the margin.
+// the masses' error could not have moved it. If it could, the heaviest blocks are summed again in float64.
+// docs/exactness.md derives the margin.
 #pragma once
 
 #include "cpu/masses.h"
@@ -32,9 +33,24 @@ MDM_INLINE int crossing(const double* weights, int count, double target, double&
   return i;
 }
 
+// The float64 weights of block b, relative to the row's top. Returns how many there are.
+template <class Real>
+int weigh_block(Row<Real>& row, const Tempering& tempering, int b, double* weights) {
+  const Block<Real> block = row.read(b);
+  upcast(block, weights);
+  tempering.weigh(weights, block.size, row.top, weights);
+  return block.size;
+}
+
+struct Found {
+  int token;
+  double clearance;  // From the target to the token's nearer edge, less what float64 rounding could move.
+  double whole;
+};
+
 // A row of one block needs no masses: `masses` may then be left unfilled.
 template <class Real>
-int invert_cdf(Row<Real>& row, const Masses<Real>& masses, double u) {
+Found find_token(Row<Real>& row, const Masses<Real>& masses, double u) {
   int b = 0;
   double before = 0, after = 0;
   if (row.blocks > 1) {
@@ -44,15 +60,54 @@ int invert_cdf(Row<Real>& row, const Masses<Real>& masses, double u) {
     after = after > 0 ? after : 0;
   }
   alignas(64) double weights[kBlock];
-  const Block<Real> block = row.read(b);
-  upcast(block, weights);
-  masses.tempering.weigh(weights, block.size, row.top, weights);
+  const int size = weigh_block(row, masses.tempering, b, weights);
+  const double whole = before + sum_of(weights, size) + after, target = u * whole;
+  const int i = crossing(weights, size, target, before);
+  const double below = target - before, above = before + weights[i] - target;
+  return {b * kBlock + i, (below < above ? below : above) - kRoundingMargin * whole, whole};
+}
 
-  const double whole = before + sum_of(weights, block.size) + after, target = u * whole;
-  const double margin = kMassError * ((1 - u) * before + u * after) + kRoundingMargin * whole;
-  const int i = crossing(weights, block.size, target, before);
-  const bool certain = target - before > margin && before + weights[i] - target > margin;
-  return sizeof(Real) == 8 || certain ? b * kBlock + i : kUncertain;
+// How far the blocks' float32 masses, `rough`, could move an edge in block `own` against the target.
+MDM_INLINE double margin(const double* rough, int blocks, int own, double u) {
+  double before = 0;
+  int b = 0;
+  for (; b + kLanes<double> <= own; b += kLanes<double>) before += total(load(rough + b));
+  for (; b < own; ++b) before += rough[b];
+  const double after = sum_of(rough, blocks) - before - rough[own];
+  return kMassError * ((1 - u) * before + u * after);
+}
+
+// Sums blocks again in float64, the heaviest first, until their share of the margin comes to `excess`. Their `rough`
+// mass becomes 0.
+template <class Real>
+void refine(Row<Real>& row, Masses<Real>& masses, double* rough, const Found& found, double u, double excess) {
+  alignas(64) double weights[kBlock];
+  for (double least = found.whole / 16; excess > 0 && least > found.whole * 0x1p-30; least /= 4) {
+    for (int b = 0; b < row.blocks && excess > 0; ++b) {
+      if (rough[b] < least || b == found.token / kBlock) continue;
+      const int size = weigh_block(row, masses.tempering, b, weights);
+      masses.mass[b] = MDM_FAULT_SITE(refined_mass, sum_of(weights, size));
+      excess -= kMassError * (b < found.token / kBlock ? 1 - u : u) * rough[b];
+      rough[b] = 0;
+    }
+  }
+}
+
+template <class Real>
+int invert_cdf(Row<Real>& row, Masses<Real>& masses, double u) {
+  constexpr int kMostRefinements = 3;
+  const double* rough = masses.mass;
+  for (int refinements = 0;; ++refinements) {
+    const Found found = find_token(row, masses, u);
+    if (sizeof(Real) == 8) return found.token;
+    const double doubt = margin(rough, row.blocks, found.token / kBlock, u);
+    if (found.clearance > doubt) return found.token;
+    if (refinements == kMostRefinements) return kUncertain;
+    if (refinements == 0) memcpy(masses.spare(), masses.mass, Scratch::padded(row.blocks) * sizeof(double));
+    rough = masses.spare();
+    // Better masses move the target a little, so it aims past what would just do.
+    refine(row, masses, masses.spare(), found, u, doubt - 0.75 * found.clearance);
+  }
 }
 
 }  // namespace

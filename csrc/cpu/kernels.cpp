@@ -8,6 +8,33 @@
 namespace mdm::cpu {
 namespace {
 
+// What takes the blocks of one pass over a row. Each may be null.
+template <class Real>
+struct Visitors {
+  Masses<Real>* masses = nullptr;
+  Race<Real>* race = nullptr;
+  Masses<Real>* raw_masses = nullptr;
+  WeighedRow* weighed = nullptr;
+
+  MDM_INLINE void add(Block<Real> block, Real top) const {
+    if (masses) masses->add(block, top);
+    if (race) race->add(block, top);
+    if (raw_masses) raw_masses->add(block, top);
+    if constexpr (sizeof(Real) == 4) {
+      if (weighed) weighed->add(block, top);
+    }
+  }
+
+  // Takes blocks from b on by `Row::stream`, which serves one visitor at most. Returns the first that is left.
+  MDM_INLINE int stream(Row<float>& row, int b) const {
+    if (!!masses + !!race + !!raw_masses + !!weighed > 1) return b;
+    if (race) return race->stream(row, b);
+    if (weighed) return weighed->stream(row, b);
+    if (masses || raw_masses) return (masses ? masses : raw_masses)->stream(row, b);
+    return row.skim(b);
+  }
+};
+
 // Returns the token, kInvalid, or for floats kUncertain.
 template <class Real>
 int draw_row(const Job& job, int64_t n, RowLaw own, double* scratch, RowStats& stats) {
@@ -30,22 +57,22 @@ int draw_row(const Job& job, int64_t n, RowLaw own, double* scratch, RowStats& s
   const bool sums = (inverts || processed) && row.blocks > 1, raw_sums = raw && row.blocks > 1;
   if (sums) masses.clear(row);
   if (raw_sums) raw_masses.clear(row);
-  const auto feed = [&](Block<Real> block, Real top) __attribute__((always_inline)) {
-    if (sums) masses.add(block, top);
-    if (races) race.add(block, top);
-  };
   double* const filter_scratch = scratch + Scratch::kBlockArrays * stride;
-  Real* const copy = filtered && wants_copy<Real>(job, own) ? reinterpret_cast<Real*>(filter_scratch) : nullptr;
-  const bool valid = row.survey(copy, [&](Block<Real> block, Real top) __attribute__((always_inline)) {
-    if (raw_sums) raw_masses.add(block, top);
-    if (!filtered) feed(block, top);
-  });
-  if (!valid) return kInvalid;
+  float* const floats = reinterpret_cast<float*>(filter_scratch);
+  const bool weighs = filtered && wants_weighed_row<Real>(job, own);
+  WeighedRow whole_row(own.temperature, floats, weighs ? floats + Scratch::row(job) : nullptr);
+
+  // What draws must wait for the cutoff, if there is one.
+  const Visitors<Real> drawing = {sums ? &masses : nullptr, races ? &race : nullptr};
+  Visitors<Real> first = filtered ? Visitors<Real>{} : drawing;
+  first.raw_masses = raw_sums ? &raw_masses : nullptr;
+  first.weighed = weighs ? &whole_row : nullptr;
+  if (!row.survey(weighs ? reinterpret_cast<Real*>(floats) : nullptr, first)) return kInvalid;
   if (filtered) {
-    WeighedRow<Real> weighed;
+    WeighedRow* weighed = first.weighed;
     if (!apply_filters(job, row, own, filter_scratch, weighed)) return kUncertain;
     if (job.request.cutoffs) job.request.cutoffs[n] = row.cutoff;
-    weighed.values && inverts && !processed ? masses.add_all(row, weighed) : row.revisit(feed);
+    weighed && inverts && !processed ? masses.add_all(row, *weighed) : row.revisit(drawing);
   }
   if ((sums && !masses.finish(row)) || (raw_sums && !raw_masses.finish(row))) return kUncertain;
 

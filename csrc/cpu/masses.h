@@ -1,18 +1,10 @@
 // The total weight of each block of a row: what the inverse CDF searches, and what the scores are made from.
 #pragma once
 
-#include "cpu/exponential.h"
-#include "cpu/row.h"
+#include "cpu/weighed_row.h"
 
 namespace mdm::cpu {
 namespace {
-
-// A whole row with its float32 weights, relative to its top.
-template <class Real>
-struct WeighedRow {
-  const Real* values = nullptr;
-  const Real* weights = nullptr;
-};
 
 // Each block is summed relative to a value near its own top, as it streams by, and rescaled once the row's top is
 // known. So every block's mass has a small relative error, however far below the others it lies.
@@ -35,40 +27,46 @@ class Masses {
 
   MDM_INLINE void add(Block<Real> block, Real top) {
     if constexpr (sizeof(Real) == 4) {
-      // The aim is kept while it is near enough, so that a block's exps need not wait for its top.
-      if (__builtin_expect(!(top >= near_low_ && top <= near_high_), false)) {
-        // A block this far out has no weight beside a top that `finish` accepts.
-        if (exp_.octaves(top) > Exp32::kMaxOctave) return;
-        aim_ = exp_.aim_at(top);
-        near_low_ = aim_ - 40 * kLn2 * tempering.temperature, near_high_ = aim_ + 40 * kLn2 * tempering.temperature;
-      }
-      with_moments_ ? add_float32<true>(block, top) : add_float32<false>(block, top);
+      const auto read = [=](int i, int k) { return load(block.values + i + k * kLanes<float>); };
+      const auto nothing_else = [](int) {};
+      with_moments_ ? add_float32<true>(block.index, top, read, nothing_else)
+                    : add_float32<false>(block.index, top, read, nothing_else);
     } else {
       add_float64(block, top);
     }
   }
 
+  // `add`, by way of `Row::stream`.
+  int stream(Row<Real>& row, int b) {
+    if (with_moments_)
+      return row.template stream<true>(b, [this](auto... block) { return add_float32<true>(block...); });
+    return row.template stream<true>(b, [this](auto... block) { return add_float32<false>(block...); });
+  }
+
   // In place of `add` for every block, without moments. The floor on weights is then the row's, which the margin
   // covers.
-  void add_all(const Row<Real>& row, WeighedRow<Real> weighed) {
-    using V = Vector<Real>;
-    const double unit = exp_.aim_at(row.top);
-    const V least = splat(row.cutoff);
+  void add_all(const Row<Real>& row, const WeighedRow& weighed) {
+    const double unit = exp_.aim_at(weighed.aim);
+    const Floats least = splat(float(row.cutoff));
     for (int b = 0; b < row.blocks; ++b) {
       if (row.tops[b] < row.cutoff) continue;
       Doubles sum = {};
-      for (int start = b * kBlock; start < (b + 1) * kBlock; start += 8 * kLanes<Real>) {
-        V sums[4] = {};
+      for (int start = b * kBlock; start < (b + 1) * kBlock; start += kRun) {
+        Floats sums[4] = {};
 #pragma GCC unroll 8
         for (int k = 0; k < 8; ++k) {
-          const int i = start + k * kLanes<Real>;
-          sums[k % 4] += load(weighed.values + i) >= least ? load(weighed.weights + i) : V{};
+          const int i = start + k * kLanes<float>;
+          const Floats weight = load(weighed.values + i) >= least ? load(weighed.weights + i) : Floats{};
+          sums[k % 4] = k < 4 ? weight : sums[k % 4] + weight;
         }
         sum += add_halves((sums[0] + sums[1]) + (sums[2] + sums[3]));
       }
       unit_[b] = unit, mass[b] = total(sum);
     }
   }
+
+  // After `finish`: an array with room for each block, that is no longer needed.
+  MDM_INLINE double* spare() const { return unit_; }
 
   MDM_INLINE void clear(const Row<Real>& row) {
     for (int b = 0; b < row.blocks; b += kLanes<double>) {
@@ -108,33 +106,54 @@ class Masses {
   double aim_ = 0;
   float near_low_ = kInfinity, near_high_ = -kInfinity;
 
-  template <bool kMoments>
-  MDM_INLINE void add_float32(Block<float> block, float top) {
-    const Exp32 exp = exp_;
-    unit_[block.index] = aim_;
-    Doubles sum = {}, tilted_sum = {};
-    // Eight vectors are summed in float32, in three roundings, and the rest in float64: kMassError counts on it.
+  // Returns false for a block so far out that it has no weight beside a top that `finish` accepts.
+  __attribute__((noinline)) bool aim_at(float top) {
+    if (exp_.octaves(top) > Exp32::kMaxOctave) return false;
+    aim_ = exp_.aim_at(top);
+    near_low_ = aim_ - 40 * kLn2 * tempering.temperature;
+    near_high_ = aim_ + 40 * kLn2 * tempering.temperature;
+    return true;
+  }
+
+  // A visitor of `Row::stream`. NaN in the block makes its mass NaN.
+  template <bool kMoments, class Read, class Meanwhile>
+  MDM_INLINE bool add_float32(int b, float top, Read read, Meanwhile meanwhile) {
+    // The aim is kept while it is near enough, so that a block's exps need not wait for its top.
+    if (__builtin_expect(!(top >= near_low_ && top <= near_high_), false) && !aim_at(top)) return false;
+    // A run is summed in float32, in three roundings, and the rest in float64: kMassError counts on it. The sums are
+    // widened afterwards, as that would lengthen a chain of operations that is already the loop's limit.
+    Floats sums[kBlock / kRun], tilted[kBlock / kRun];
+#pragma GCC unroll 1
+    for (int run = 0; run < kBlock / kRun; ++run) {
+      Floats pairs[4], tilted_pairs[2] = {};
 #pragma GCC unroll 2
-    for (int start = 0; start < kBlock; start += 8 * kLanes<float>) {
-      Floats sums[4] = {}, tilted[2] = {};
-#pragma GCC unroll 4
       for (int batch = 0; batch < 8; batch += kBatch) {
-        const float* values = block.values + start + batch * kLanes<float>;
-        exp.weigh(values, [&](int k, Floats series, Floats power) {
+        const auto vector = [&](int k) { return read(run * kRun, batch + k); };
+        exp_.weigh_vectors(vector, [&](int k, Floats series, Floats power) {
+          Floats& pair = pairs[(batch + k) / 2];
           if constexpr (kMoments) {
-            const Floats weight = series * power, x = exp.floored(load(values + k * kLanes<float>));
-            sums[k % 4] += weight;
-            tilted[k % 2] = multiply_add(weight, x - top, tilted[k % 2]);
+            const Floats weight = series * power;
+            pair = k % 2 ? pair + weight : weight;
+            tilted_pairs[k % 2] = multiply_add(weight, exp_.floored(vector(k)) - top, tilted_pairs[k % 2]);
           } else {
-            sums[k % 4] = multiply_add(series, power, sums[k % 4]);
+            pair = k % 2 ? multiply_add(series, power, pair) : series * power;
           }
+          if ((batch + k) % 4 == 3) pairs[(batch + k) / 2 - 1] += pair;
         });
       }
-      sum += add_halves((sums[0] + sums[1]) + (sums[2] + sums[3]));
-      if constexpr (kMoments) tilted_sum += add_halves(tilted[0] + tilted[1]);
+      sums[run] = pairs[0] + pairs[2];
+      if constexpr (kMoments) tilted[run] = tilted_pairs[0] + tilted_pairs[1];
+      meanwhile(run * kRun);
     }
-    mass[block.index] = total(sum);
-    if constexpr (kMoments) moment[block.index] = total(tilted_sum) * tempering.inverse;
+    Doubles sum = {}, tilted_sum = {};
+    for (int run = 0; run < kBlock / kRun; ++run) {
+      sum += add_halves(sums[run]);
+      if constexpr (kMoments) tilted_sum += add_halves(tilted[run]);
+    }
+    unit_[b] = aim_;
+    mass[b] = total(sum);
+    if constexpr (kMoments) moment[b] = total(tilted_sum) * tempering.inverse;
+    return MDM_FAULT_SITE(nan_in_a_stream, mass[b] == mass[b]);
   }
 
   void add_float64(Block<double> block, double top) {

@@ -15,6 +15,20 @@ struct Block {
   int size;  // A whole number of float vectors, and always kBlock for floats.
 };
 
+// The tokens that are summed in float32, and looked over, at a time.
+constexpr int kRun = 8 * kLanes<float>;
+
+// For bytes that are about to be read. The hardware's own prefetcher falls behind when there is this much arithmetic
+// between loads, and starts afresh on each page. So the first lines of a later page are touched early, to wake it.
+MDM_INLINE void prefetch_beyond(const char* from, int bytes) {
+  constexpr int kLine = 64, kNear = 2048, kPage = 4096;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(from);
+  const auto touch = [=](int ahead) { __builtin_prefetch(reinterpret_cast<const void*>(start + ahead)); };
+  for (int byte = 0; byte < bytes; byte += kLine) touch(kNear + byte);
+  if (start % kPage < uintptr_t(bytes))
+    for (int line = 0; line < 3; ++line) touch(2 * kPage + line * kLine);
+}
+
 template <class Real>
 class Row {
  public:
@@ -38,20 +52,26 @@ class Row {
   Real cutoff;         // Values below it are read as `nothing`.
   Real top;
 
-  // The one pass over memory. Calls visit(block, its top) on each block that has something to draw, while it is in the
-  // first-level cache. Leaves the blocks in `copy`, unless that is null. Returns whether the row is valid.
-  template <class Visit>
-  MDM_INLINE bool survey(Real* copy, Visit visit) {
+  // The one pass over memory. Each block that has something to draw goes to visitors.add(block, its top) while it is in
+  // the first-level cache, unless visitors.stream takes it first. All but those are left in `copy`, if there is one.
+  // Returns whether the row is valid.
+  template <class Visitors>
+  MDM_INLINE bool survey(Real* copy, const Visitors& visitors) {
     const bool clamps = sizeof(Real) == 8 && job_.law.negatives_are_zero;
     const V none = splat(nothing);
-    Real highest = nothing, waiting_top = nothing;
+    Real waiting_top = nothing;
     Block<Real> waiting = {};
     for (int b = 0, end = blocks; b <= end; ++b) {
+      if constexpr (sizeof(Real) == 4) {
+        // After a block with nothing to draw, more of the kind are likely, and each would end a stream at once.
+        const bool is_worth_it = b == 0 || waiting_top > nothing;
+        if (is_worth_it && is_plain(b) && is_plain(b + 1)) b = visitors.stream(*this, b);
+      }
       Block<Real> block = {};
       Real block_top = nothing;
       if (b < end) {
         V high[2] = {none, none}, check[2] = {};
-        block = fill(b, copy ? copy + b * kBlock : buffers_[b % 2], [&](int k, V x) {
+        block = fill(b, copy ? copy + b * kBlock : buffers_[waiting.values == buffers_[0]], [&](int k, V x) {
           if (clamps) x = x < 0 ? none : x;
           high[k] = larger(high[k], x);
           // A sum is the cheapest way to notice NaN. It also overflows, so it is only a reason to look closer.
@@ -62,21 +82,50 @@ class Row {
         if (__builtin_expect(any_nan(check[0] + check[1]), false) && !all_valid(block)) return false;
         if (block_top == Real(kInfinity)) return false;
         tops[b] = block_top;
-        highest = block_top > highest ? block_top : highest;
+        top = block_top > top ? block_top : top;
       }
       // A block is visited one turn late, so that the long chain of operations behind its top has time to finish.
-      if (waiting_top > nothing) visit(waiting, waiting_top);
+      if (waiting_top > nothing) visitors.add(waiting, waiting_top);
       waiting = block, waiting_top = block_top;
     }
-    top = highest;
     return top > nothing && !bad_excluded_;
   }
 
+  // The quick way through floats, for a single visitor: no copy, and a loop small enough to keep in registers. It goes
+  // on while blocks are plain, and returns the first that it left.
+  //
+  // visit(b, its top, read, meanwhile) gets vector k of the run at token i as read(i, k), with the run's tokens in no
+  // set order. It calls meanwhile(i) once for each run, which looks over that part of the next block. So loads overlap
+  // arithmetic, and do not come in bursts. It returns whether it has taken the block. With kSeesNan it must not take
+  // one that holds NaN, and otherwise it is given none.
+  template <bool kSeesNan, class Visit>
+  int stream(int b, Visit visit) {
+    if (format_ == Format::kFloat32) return stream_as<Format::kFloat32, kSeesNan>(b, visit);
+    if (format_ == Format::kBFloat16) return stream_as<Format::kBFloat16, kSeesNan>(b, visit);
+    return stream_as<Format::kFloat16, kSeesNan>(b, visit);
+  }
+
+  // `stream` with no visitor.
+  int skim(int b) {
+    return stream<false>(b, [](int, float, auto, auto meanwhile) {
+      for (int start = 0; start < kBlock; start += kRun) meanwhile(start);
+      return true;
+    });
+  }
+
+  // Leaves alone the buffers that `survey` is using.
+  MDM_INLINE Block<Real> read_into(int b, Real* to) {
+    return fill(b, to, [](int, V x) { return x; });
+  }
+
+  // A token of a plain block.
+  MDM_INLINE double stored(int token) const { return stored_value(data_, format_, token); }
+
   // Again, for the blocks that the cutoff leaves something of.
-  template <class Visit>
-  MDM_INLINE void revisit(Visit visit) {
+  template <class Visitors>
+  MDM_INLINE void revisit(const Visitors& visitors) {
     for (int b = 0; b < blocks; ++b)
-      if (tops[b] >= cutoff && tops[b] > nothing) visit(read(b), Real(tops[b]));
+      if (tops[b] >= cutoff && tops[b] > nothing) visitors.add(read(b), Real(tops[b]));
   }
 
   // The first block that holds `top`.
@@ -99,17 +148,9 @@ class Row {
     return fill(b, buffers_[1], [&](int, V x) { return x < least ? none : x; });
   }
 
-  // Starts to fetch element i of what is most often the next row, while memory has nothing else to do.
-  MDM_INLINE void prefetch_next(int i) const {
-    const int64_t bytes = (int64_t{job_.rows.vocabulary} + i) * element_bytes(format_);
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data_) + bytes), 0, 2);
-  }
-
  private:
   using V = Vector<Real>;
   static constexpr int kStep = kLanes<float>;
-  // The hardware's own prefetcher falls behind when there is this much arithmetic between loads.
-  static constexpr int kPrefetchBytes = 4096;
 
   const Job& job_;
   const char* const data_;
@@ -132,15 +173,61 @@ class Row {
     return true;
   }
 
+  MDM_INLINE bool has_excluded(int b) const { return excluded_from_ && excluded_from_[b] < excluded_from_[b + 1]; }
+
+  // Whole, contiguous and with no bans.
+  MDM_INLINE bool is_plain(int b) const { return b < plain_blocks_ && !has_excluded(b) && !allowed_; }
+
+  // Vector k of a run. Taking bfloat16's even tokens and then its odd ones halves the cost of widening them.
+  template <Format kFormat>
+  static MDM_INLINE Floats unordered(const char* run, int k) {
+    if (kFormat == Format::kFloat32) return load_as<Floats>(run + k * kBytes);
+    if (kFormat == Format::kFloat16) return from_float16(load_as<HalfOfU16s>(run + k * kBytes / 2));
+    const U32s pairs = load_as<U32s>(run + k / 2 * kBytes);
+    return Floats(k % 2 ? pairs & 0xffff0000u : pairs << 16);
+  }
+
+  template <Format kFormat, bool kSeesNan, class Visit>
+  __attribute__((noinline, flatten)) int stream_as(int b, Visit visit) {
+    constexpr int kSize = kFormat == Format::kFloat32 ? 4 : 2;
+    const char* from = data_ + int64_t{b} * kBlock * kSize;
+    const Floats none = splat(float(-kInfinity));
+    Floats high = none, check = {};
+    const auto look_over = [&](const char* run) {
+      prefetch_beyond(run, kRun * kSize);
+      Floats highs[4], sums[4];
+      for_batch<4>([&](int k) {
+        const Floats x = unordered<kFormat>(run, 2 * k), y = unordered<kFormat>(run, 2 * k + 1);
+        highs[k] = larger(x, y);
+        sums[k] = x + y;
+      });
+      high = larger(high, larger(larger(highs[0], highs[1]), larger(highs[2], highs[3])));
+      if (!kSeesNan) check += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    };
+    const auto read = [&](int i, int k) { return unordered<kFormat>(from + i * kSize, k); };
+    const auto meanwhile = [&](int i) { look_over(from + (kBlock + i) * kSize); };
+
+    for (int i = 0; i < kBlock; i += kRun) look_over(from + i * kSize);
+    for (; is_plain(b + 1); ++b, from += kBlock * kSize) {
+      const float block_top = largest(high);
+      if (any_nan(check) || !(__builtin_fabsf(block_top) < float(kInfinity))) break;
+      high = none;
+      check = Floats{};
+      if (!visit(b, block_top, read, meanwhile)) break;
+      tops[b] = block_top;
+      top = block_top > top ? block_top : top;
+    }
+    return b;
+  }
+
   // Writes pass(k, x) for each vector x of block b, with k alternating between 0 and 1.
   template <class Pass>
   MDM_INLINE Block<Real> fill(int b, Real* to, Pass pass) {
-    const bool has_excluded = excluded_from_ && excluded_from_[b] < excluded_from_[b + 1];
-    if (__builtin_expect(b < plain_blocks_ && !has_excluded && !allowed_, true)) {
+    if (__builtin_expect(is_plain(b), true)) {
       convert<true>(b, kBlock, to, pass);
       return {to, b, kBlock};
     }
-    const int size = stage(b, to, has_excluded);
+    const int size = stage(b, to);
     for (int i = 0; i < size; i += 2 * kLanes<Real>) {
       store(to + i, pass(0, load(to + i)));
       store(to + i + kLanes<Real>, pass(1, load(to + i + kLanes<Real>)));
@@ -155,12 +242,9 @@ class Row {
       const char* from = data_ + int64_t{b} * kBlock * sizeof stored;
       // Vector k of a run that starts at `start`.
       const auto step = [&](int start, int k) __attribute__((always_inline)) {
-        constexpr int kStepBytes = kStep * sizeof stored;
-        const char* at = from + start * sizeof stored + k * kStepBytes;
+        const char* at = from + (start + k * kStep) * sizeof stored;
         Real* const place = to + start + k * kStep;
-        if (kWhole)
-          for (int byte = -(k * kStepBytes) & 63; byte < kStepBytes; byte += 64)
-            __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + byte + kPrefetchBytes));
+        if (kWhole && k % 8 == 0) prefetch_beyond(at, kRun * sizeof stored);
         if constexpr (sizeof(Real) == 4) {
           store(place, pass(k % 2, upcast(at)));
         } else if constexpr (sizeof stored == 8) {
@@ -172,10 +256,10 @@ class Row {
           store(place + kStep / 2, pass(1, widen_half<1>(x)));
         }
       };
-      constexpr int kRun = kWhole ? 16 : 1;
-      for (int start = 0; start < count; start += kRun * kStep)
+      constexpr int kUnrolled = kWhole ? 16 : 1;
+      for (int start = 0; start < count; start += kUnrolled * kStep)
 #pragma GCC unroll 16
-        for (int k = 0; k < kRun; ++k) step(start, k);
+        for (int k = 0; k < kUnrolled; ++k) step(start, k);
     };
     if (format_ == Format::kFloat32) {
       each(float{}, [](const char* at) { return load_as<Floats>(at); });
@@ -203,7 +287,7 @@ class Row {
   }
 
   // The general case, which returns the block's size. It never reads past the row's last element.
-  int stage(int b, Real* to, bool has_excluded) {
+  int stage(int b, Real* to) {
     const int left = job_.rows.vocabulary - b * kBlock, count = left < kBlock ? left : kBlock, size = size_of(count);
     const int whole = job_.rows.token_stride == 1 ? MDM_FAULT_SITE(whole_vectors, count / kStep * kStep) : 0;
     const auto unchanged = [](int, V x) { return x; };
@@ -215,7 +299,7 @@ class Row {
       for (int i = whole; i < count; ++i) to[i] = upcast(load_as<decltype(stored)>(from + i * stride));
     });
     if (allowed_) drop_disallowed(b, count, to);
-    if (has_excluded)
+    if (has_excluded(b))
       for (int e = excluded_from_[b]; e < excluded_from_[b + 1]; ++e) {
         Real& x = to[job_.law.exclude[e] - b * kBlock];
         bad_excluded_ |= !is_valid(x);

@@ -73,7 +73,7 @@ MDM_INLINE unsigned greater_bits(Floats a, Floats b) { return _mm512_cmp_ps_mask
 MDM_INLINE unsigned greater_bits(Doubles a, Doubles b) { return _mm512_cmp_pd_mask(a, b, _CMP_GT_OQ); }
 MDM_INLINE unsigned at_least_bits(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 MDM_INLINE unsigned at_least_bits(Doubles a, Doubles b) { return _mm512_cmp_pd_mask(a, b, _CMP_GE_OQ); }
-MDM_INLINE bool any_at_most(U16s a, U16s b) { return _mm512_cmple_epu16_mask(__m512i(a), __m512i(b)); }
+MDM_INLINE unsigned at_most_bits(U16s a, U16s b) { return _mm512_cmple_epu16_mask(__m512i(a), __m512i(b)); }
 MDM_INLINE Floats pack(Floats x, unsigned bits) { return _mm512_maskz_compress_ps(bits, x); }
 MDM_INLINE Doubles pack(Doubles x, unsigned bits) { return _mm512_maskz_compress_pd(bits, x); }
 MDM_INLINE Floats blend(unsigned bits, Floats set, Floats clear) { return _mm512_mask_blend_ps(bits, clear, set); }
@@ -93,7 +93,10 @@ MDM_INLINE unsigned greater_bits(Floats a, Floats b) { return _mm256_movemask_ps
 MDM_INLINE unsigned greater_bits(Doubles a, Doubles b) { return _mm256_movemask_pd(Doubles(a > b)); }
 MDM_INLINE unsigned at_least_bits(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a >= b)); }
 MDM_INLINE unsigned at_least_bits(Doubles a, Doubles b) { return _mm256_movemask_pd(Doubles(a >= b)); }
-MDM_INLINE bool any_at_most(U16s a, U16s b) { return _mm256_movemask_epi8(__m256i(a <= b)); }
+MDM_INLINE unsigned at_most_bits(U16s a, U16s b) {
+  const __m256i flags = __m256i(a <= b);
+  return _mm_movemask_epi8(_mm_packs_epi16(_mm256_castsi256_si128(flags), _mm256_extracti128_si256(flags, 1)));
+}
 
 // For each set of lanes, the 32-bit words that move it to the front, one in each 4 bits.
 template <int Lanes>
@@ -163,9 +166,9 @@ MDM_INLINE unsigned at_least_bits(V a, V b) {
   return bits_of(a >= b);
 }
 
-MDM_INLINE bool any_at_most(U16s a, U16s b) {
+MDM_INLINE unsigned at_most_bits(U16s a, U16s b) {
   const U64s found = U64s(a <= b);
-  return found[0] | found[1];
+  return found[0] | found[1] ? bits_of(a <= b) : 0;
 }
 
 template <class V>

@@ -19,6 +19,10 @@ Call with_the_first_seed_only(Call call) {
 #define WRONG_whole_vectors(right) (right) + (count % kStep ? kStep : 0)
 #define WRONG_whole_words_of_flags(right) i < count
 #define WRONG_weights_underflow(right) false
+#define WRONG_refined_mass(right) rough[b]
+#define WRONG_token_of_a_lead(right) (right) ^ 4
+#define WRONG_nan_in_a_stream(right) true
+#define WRONG_aim_left_behind(right) false
 
 #define WRONG_choice_index(right) 0
 #define WRONG_toss_sequence(right) 0

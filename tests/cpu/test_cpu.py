@@ -73,9 +73,44 @@ def test_few_rows_need_float64_and_rows_on_an_edge_all_do():
     cpu = Cpu()
     rows = Rows(torch.zeros(50_000).expand(2000, -1), 2000)
     cpu.draw(rows, Law(), RngKeys(0), Request())
-    assert 0 < cpu.rows_redone < 2000 * 0.04  # The margin predicts 2 V / 3 of kMassError, which is 1.6%.
+    assert cpu.rows_redone == 0  # Float32 leaves 1.6% in doubt, and refining their masses settles them.
     cpu.draw(rows, Law(), RngKeys(0), Request(uniforms=torch.arange(2000).double() / 2000))
     assert cpu.rows_redone == 2000
+
+
+@pytest.mark.parametrize("spread", [0.0, 2.0])
+def test_a_target_within_float32s_margin_is_settled_by_refining(width, spread):
+    """Each u is 1e-9 from an edge: far less than float32's error, and far more than float64's."""
+    logits = 0.3 + spread * torch.randn(9000, generator=rng())
+    logits[::2] += 0.7
+    edges = logits.double().softmax(-1).cumsum(-1)
+    tokens = torch.arange(300, 9000, 400)
+    uniforms = torch.cat([edges[tokens] - 1e-9, edges[tokens] + 1e-9])
+    drawn = width(mk.sample, logits.expand(len(uniforms), -1), uniforms=uniforms)
+    assert torch.equal(drawn, torch.cat([tokens, tokens + 1]))
+    assert getattr(width.kernels, "rows_redone", 0) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_late_token_of_a_streamed_row_can_win_the_race(width, dtype):
+    """By then the bar is high, so a block's few hopeful tokens are looked at one by one."""
+    logits = (1.5 * torch.randn(5000, generator=rng())).to(dtype).expand(200, -1)
+    assert (assert_agrees(width, mk.sample, logits, method="gumbel", seed=2) > 2500).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("options", [{}, {"method": "gumbel"}, {"top_p": 0.9}, {"temperature": 0}], ids=str)
+def test_nan_anywhere_in_a_streamed_row(width, options, dtype):
+    logits = torch.zeros(70, 4400, dtype=dtype)
+    logits[torch.arange(70), torch.arange(70) * 63] = math.nan
+    assert (width(mk.sample, logits, check=False, **options) == -1).all()
+
+
+def test_top_p_with_a_first_block_far_below_the_top(width):
+    """Weights are first made relative to that block, beside which the others overflow float32."""
+    logits = torch.randn(8, 5000, generator=rng())
+    logits[:, :256] -= torch.tensor([10, 27, 29, 95, 200, 1e5, 3e38, math.inf])[:, None]
+    assert_agrees(width, mk.sample, logits.expand(4, -1, -1), top_p=0.8, seed=0)
 
 
 @pytest.mark.parametrize(("count", "redone"), [(1, 0), (2, 2), (3, 0)])
