@@ -104,6 +104,7 @@ def test_nan_anywhere_in_a_streamed_row(width, options, dtype):
     logits = torch.zeros(70, 4400, dtype=dtype)
     logits[torch.arange(70), torch.arange(70) * 63] = math.nan
     assert (width(mk.sample, logits, check=False, **options) == -1).all()
+    assert (width(mk.sample_scored, logits, scores="raw", check=False, **options).token == -1).all()
 
 
 def test_top_p_with_a_first_block_far_below_the_top(width):
