@@ -13,10 +13,10 @@ from mdm_kernels._core import checks, devices, rules
 from mdm_kernels._core.drawer import home
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.options import DrawOptions, Settings
-from mdm_kernels._decode.blocks import Blocks, absolute_blocks, blocks_of_masks
+from mdm_kernels._decode.blocks import Blocks, checked_block_rule
 from mdm_kernels._decode.caches import Spans, open_cache
 from mdm_kernels._decode.caller import Denoiser as Denoiser
-from mdm_kernels._decode.caller import Model, ModelCaller
+from mdm_kernels._decode.caller import Model, ModelCaller, checked_model
 from mdm_kernels._decode.decoder import Decoder, RunOptions
 from mdm_kernels._decode.keys import SlotKeys
 from mdm_kernels._decode.lookahead.pace import check_lookahead
@@ -149,40 +149,30 @@ def generate(
     >>> generate(denoiser, torch.tensor([[0, 2, 2]]), mask_id=2).tokens
     tensor([[0, 1, 1]])
     """
-    if not callable(denoiser):
-        raise TypeError(f"denoiser must be callable as denoiser(x, t), got {type(denoiser).__name__}")
+    model = checked_model(denoiser, mask_id, pad_id, guidance, shift_logits)
+    block_rule = checked_block_rule(block_length, block_align)
     if not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be a Sampler, such as mdm_kernels.FirstHitting(), got {sampler!r}")
     for name, function in (("callback", callback), ("process", process)):
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
-    mask_id = checks.integer("mask_id", mask_id, 0)
-    pad_id = checks.integer("pad_id", pad_id, -(2**53), 2**53)
-    if pad_id == mask_id:
-        raise ValueError(f"pad_id and mask_id are both {mask_id}, so padding would be filled in")
-    if block_length is not None:
-        block_length = checks.integer("block_length", block_length, 1)
-    checks.one_of("block_align", block_align, "masks", "absolute")
-    if block_align == "absolute" and block_length is None:
-        raise ValueError("block_align='absolute' needs block_length")
     stop = checks.token_ids("stop", stop)
-    if mask_id in stop:
+    if model.mask_id in stop:
         raise ValueError(f"stop holds the mask, {mask_id}, which is never generated")
     lookahead = check_lookahead(lookahead)
     if isinstance(cache, str) and lookahead not in (1, "auto"):
         raise ValueError(f"lookahead gives exact tokens, so it contradicts the approximate cache={cache!r}")
-    guidance = checks.number("guidance", guidance, -1)
-    x = as_batch(x, pad_id)
+    x = as_batch(x, model.pad_id)
     schedule = step_inputs.schedule(schedule)
     recorded = rules.score_kind(scores)
     settings = batch_settings(draw, x)
     backend = _registry.select(settings.backend, x.device)
 
-    state = State(x, mask_id, home(backend, x.device))
-    blocks = _blocks(state, block_length, block_align, pad_id)
-    model = _with_cache(Model(denoiser, mask_id, pad_id, guidance, bool(shift_logits)), cache, state, blocks)
+    state = State(x, model.mask_id, home(backend, x.device))
+    blocks = block_rule.blocks(state.places, model.is_padding(state.start))
+    model = _with_cache(model, cache, state, blocks)
     keys = SlotKeys(settings, state)
-    stopper = Stopper(state, stop, pad_id) if stop else None
+    stopper = Stopper(state, stop, model.pad_id) if stop else None
     with _reporting(state.total, callback, progress) as after_call:
         options = RunOptions(
             scores=recorded,
@@ -205,13 +195,6 @@ def generate(
         devices.delivered(part, x.device) for part in (state.tokens, state.order, state.logprobs)
     )
     return Generation(tokens, order, logprobs, state.model_calls)
-
-
-def _blocks(state: State, length: int | None, align: str, pad_id: int) -> Blocks:
-    if align == "masks" or length is None:
-        return blocks_of_masks(state.places, length)
-    x = devices.download(state.tokens)
-    return absolute_blocks(state.places, (x == pad_id) | (x < 0), length)
 
 
 def _with_cache(model: Model, kind: object, state: State, blocks: Blocks) -> Model:

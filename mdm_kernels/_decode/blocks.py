@@ -1,9 +1,12 @@
 """The blocks in which each sequence's masks are decoded, and how they share a sampler's steps."""
 
+from typing import Literal, NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from mdm_kernels._core import checks
 from mdm_kernels._decode.state import Array
 
 
@@ -86,8 +89,28 @@ def blocks_of_masks(places: Array, length: int | None) -> Blocks:
     return Blocks(places >= 0, np.arange(width)[None] // (length or max(1, width)))
 
 
-def absolute_blocks(places: Array, is_padding: Array, length: int) -> Blocks:
+def _absolute_blocks(places: Array, is_padding: Array, length: int) -> Blocks:
     """Every `length` positions, from the first of each sequence that is not padding."""
     batch, positions = is_padding.shape
     first = np.arange(batch) * positions + np.logical_and.accumulate(is_padding, axis=1).sum(1)
     return Blocks(places >= 0, (places - first[:, None]) // length)
+
+
+class BlockRule(NamedTuple):
+    """`block_length` and `block_align`."""
+
+    length: int | None
+    align: Literal["masks", "absolute"]
+
+    def blocks(self, places: Array, padding: Array) -> Blocks:
+        """`places` is as in `State`, and `padding` is bool [B, L]."""
+        if self.length is None or self.align == "masks":
+            return blocks_of_masks(places, self.length)
+        return _absolute_blocks(places, padding, self.length)
+
+
+def checked_block_rule(length: int | None, align: Literal["masks", "absolute"]) -> BlockRule:
+    checks.one_of("block_align", align, "masks", "absolute")
+    if length is None and align == "absolute":
+        raise ValueError("block_align='absolute' needs block_length")
+    return BlockRule(None if length is None else checks.integer("block_length", length, 1), align)

@@ -10,7 +10,7 @@ from mdm_kernels._core import checks, sources
 from mdm_kernels._core.kernels import Rows
 from mdm_kernels._core.sources import Source
 from mdm_kernels._decode.caches import Cache, Spans
-from mdm_kernels._decode.state import Progress
+from mdm_kernels._decode.state import Array, Progress
 
 Denoiser = Callable[[Tensor, Tensor], Tensor]
 """`(x [B, L], t [B]) -> logits [B, L, V]`, for any B. It may also have
@@ -35,6 +35,24 @@ class Model(NamedTuple):
     guidance: float = 0.0
     shift_logits: bool = False
     cache: tuple[Cache, Spans] | None = None
+
+    def is_padding(self, tokens: Array) -> Array:
+        return (tokens == self.pad_id) | (tokens < 0)
+
+
+def checked_model(denoiser: Denoiser, mask_id: int, pad_id: int, guidance: float, shift_logits: bool) -> Model:
+    if not callable(denoiser):
+        raise TypeError(f"denoiser must be callable as denoiser(x, t), got {type(denoiser).__name__}")
+    model = Model(
+        denoiser=denoiser,
+        mask_id=checks.integer("mask_id", mask_id, 0),
+        pad_id=checks.integer("pad_id", pad_id, -(2**53), 2**53),
+        guidance=checks.number("guidance", guidance, -1),
+        shift_logits=bool(shift_logits),
+    )
+    if model.pad_id == model.mask_id:
+        raise ValueError(f"pad_id and mask_id are both {mask_id}, so padding would be filled in")
+    return model
 
 
 class ModelCaller:

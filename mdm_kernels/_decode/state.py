@@ -48,7 +48,8 @@ class State:
         self.calls = 0  # Steps, which number the random keys and `order`.
         self.model_calls = 0  # Fewer, with lookahead.
 
-        is_mask = devices.download(self.tokens) == mask_id
+        self.start = devices.download(self.tokens).copy()  # [B, L].
+        is_mask = self.start == mask_id
         self.places = left_aligned(is_mask, np.arange(is_mask.size).reshape(is_mask.shape))  # -1 past the last slot.
         #: Loops that choose on the device bring it up to date at their end.
         self.masked = self.places >= 0

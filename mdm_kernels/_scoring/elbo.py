@@ -12,8 +12,8 @@ from torch import Tensor
 from mdm_kernels._core import checks, devices
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.options import DrawOptions
-from mdm_kernels._decode.blocks import Blocks
-from mdm_kernels._decode.caller import Denoiser, Model
+from mdm_kernels._decode.blocks import Blocks, checked_block_rule
+from mdm_kernels._decode.caller import Denoiser, Model, checked_model
 from mdm_kernels._decode.keys import SlotKeys
 from mdm_kernels._decode.state import Array, State
 from mdm_kernels._generate import Sequences, as_batch, batch_settings
@@ -82,8 +82,8 @@ def elbo(
     >>> elbo(denoiser, [[0, 1, 1]], mask_id=2).value.exp().float()
     tensor([0.1250])
     """
-    model = inputs.checked_model(denoiser, mask_id, pad_id, guidance, shift_logits)
-    rule = inputs.checked_block_rule(block_length, block_align)
+    model = checked_model(denoiser, mask_id, pad_id, guidance, shift_logits)
+    rule = checked_block_rule(block_length, block_align)
     inputs.check_exact_cache(cache)
     draws = checks.integer("draws", draws, 1, _MOST_DRAWS)
     batch_size = checks.integer("batch_size", batch_size, 1)
@@ -98,7 +98,7 @@ def elbo(
     scorer = Scorer(model, Policy(settings), tokens, start, batch.device)
     scorer.check_vocabulary(scored)
     slots = State(torch.from_numpy(scored.astype(np.int64)), 1, CPU)
-    blocks = _each_block(slots, rule.blocks(slots.places, inputs.is_padding(tokens, model)))
+    blocks = _each_block(slots, rule.blocks(slots.places, model.is_padding(tokens)))
     for_queries, for_weights = itertools.tee(_draws(blocks, draws, SlotKeys(settings, slots), schedule, tokens, start))
 
     home = devices.with_float64(batch.device)
@@ -114,7 +114,7 @@ def elbo(
 
 
 def _scored(where: object, x: Sequences, tokens: Array, model: Model) -> Array:
-    scored = ~inputs.is_padding(tokens, model)
+    scored = ~model.is_padding(tokens)
     if isinstance(where, list | tuple):
         scored &= _padded_flags(where, [len(one) for one in x], tokens.shape[1])
     elif where is not None:

@@ -7,11 +7,11 @@ import torch
 
 from mdm_kernels._core import checks, devices
 from mdm_kernels._core.devices import CPU
+from mdm_kernels._decode.blocks import BlockRule
 from mdm_kernels._decode.caller import Model
 from mdm_kernels._decode.state import Array, State
 from mdm_kernels._generate import Generation, Sequences, Step, as_batch
-from mdm_kernels._scoring import inputs
-from mdm_kernels._scoring.inputs import BlockRule, first_place
+from mdm_kernels._scoring.inputs import first_place
 
 _NEVER = 2**62
 
@@ -32,7 +32,7 @@ class Record:
         self._drawn_at = np.where(self.erased, _NEVER, self.order)
 
         self.slots = State(torch.from_numpy(self.start), model.mask_id, CPU)
-        self.blocks = rule.blocks(self.slots.places, inputs.is_padding(self.start, model))
+        self.blocks = rule.blocks(self.slots.places, model.is_padding(self.start))
 
     def _checked_start(self, x: Sequences) -> Array:
         start = devices.download(checks.shaped("x", as_batch(x, self._model.pad_id), self.tokens.shape)).copy()
@@ -46,7 +46,7 @@ class Record:
         """Without x, padding after a sequence's last generated token may have been masks. None is any stop id."""
         ends = self.kept if stop is None else self.kept & np.isin(self.tokens, stop)
         is_after = (self.kept.cumsum(1) == self.kept.sum(1, keepdims=True)) & ~self.kept & ends.any(1, keepdims=True)
-        if (doubtful := is_after & inputs.is_padding(self.tokens, self._model)).any():
+        if (doubtful := is_after & self._model.is_padding(self.tokens)).any():
             raise ValueError(
                 f"{first_place(doubtful)} is padding, which `stop` may have put in place of a mask: "
                 "pass the run's x, or stop=() if it had none"

@@ -14,7 +14,8 @@ from mdm_kernels._core.kernels import Scores
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.law import NUMBERS
 from mdm_kernels._core.options import DrawOptions, Settings
-from mdm_kernels._decode.caller import Denoiser
+from mdm_kernels._decode.blocks import checked_block_rule
+from mdm_kernels._decode.caller import Denoiser, checked_model
 from mdm_kernels._decode.lookahead.pace import check_lookahead
 from mdm_kernels._decode.processing import At, Process, processed
 from mdm_kernels._decode.state import Array
@@ -71,8 +72,8 @@ def replay(
     >>> replay(denoiser, generation, mask_id=2, seed=0).exp().float()
     tensor([[1.0000, 0.5000, 0.5000]])
     """
-    model = inputs.checked_model(denoiser, mask_id, pad_id, guidance, shift_logits)
-    rule = inputs.checked_block_rule(block_length, block_align)
+    model = checked_model(denoiser, mask_id, pad_id, guidance, shift_logits)
+    rule = checked_block_rule(block_length, block_align)
     batch_size = checks.integer("batch_size", batch_size, 1)
     schedule = step_inputs.schedule(schedule)
     if process is not None and not callable(process):
@@ -101,7 +102,7 @@ def replay(
     if type(sampler).decode is Confidence.decode or not needs_times:
         t = times.by_masks_left(record, schedule)
     else:
-        t = times.by_rehearsal(record, inputs.is_padding(record.start, model), sampler, schedule, rule, draw)
+        t = times.by_rehearsal(record, model.is_padding(record.start), sampler, schedule, rule, draw)
     policy = Policy(settings, None if process is None else functools.partial(_process_by_step, process, record))
     scorer = Scorer(model, policy, record.tokens, record.start, device)
     scorer.check_vocabulary(record.kept)

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.options import DrawOptions, on_host
+from mdm_kernels._decode.blocks import BlockRule
 from mdm_kernels._decode.processing import At
 from mdm_kernels._decode.state import Array
 from mdm_kernels._generate import generate
-from mdm_kernels._scoring.inputs import BlockRule, first_place
+from mdm_kernels._scoring.inputs import first_place
 from mdm_kernels._scoring.record import Record
 from mdm_kernels.samplers import Sampler
 from mdm_kernels.schedules import Schedule

@@ -1,7 +1,6 @@
 """`mdm-kernels evaluate`: generative perplexity and entropy, swept over steps or temperature."""
 
 import argparse
-import hashlib
 import itertools
 import math
 import sys
@@ -161,10 +160,7 @@ def _settings(args: argparse.Namespace, model: TextModel, prompts: list[str]) ->
         given["cache"] = args.cache
     if "schedule" in given:
         given["schedule"] = repr(given["schedule"])
-    digest = hashlib.sha256()  # A folder that was trained further keeps its name.
-    for weights in model.denoiser.parameters():
-        digest.update(weights.reshape(-1)[:: max(1, weights.numel() // 64)].cpu().double().numpy().tobytes())
-    return {**given, "prompts": prompts, "weights_digest": digest.hexdigest()[:16]}
+    return {**given, "prompts": prompts, "weights_digest": _model_flags.weights_digest(model)}
 
 
 def _is_key(key: Record) -> bool:

@@ -1,6 +1,7 @@
 """The flags that say which model to load, and how."""
 
 import argparse
+import hashlib
 import re
 
 from mdm_kernels import models
@@ -50,3 +51,11 @@ def load(args: argparse.Namespace) -> models.TextModel:
         for keywords, flags in _ADVICE.items():
             message = re.sub(keywords, flags, message)
         raise ValueError(message) from error
+
+
+def weights_digest(model: models.TextModel) -> str:
+    """For the settings of stored results: a folder that was trained further keeps its name."""
+    digest = hashlib.sha256()
+    for weights in model.denoiser.parameters():
+        digest.update(weights.reshape(-1)[:: max(1, weights.numel() // 64)].cpu().double().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -20,8 +20,8 @@ from mdm_kernels.cli._live_text import harmless
 from mdm_kernels.cli._questions import Question
 from mdm_kernels.cli._score_file import ScoreFile
 from mdm_kernels.cli._score_jobs import Job, QuestionsJob, TextJob
-from mdm_kernels.cli._train import _joined_text
 from mdm_kernels.models import TextModel
+from mdm_kernels.models._text_files import read_joined
 
 _LOG_SECONDS = 30  # Between two reports of progress, where there is no terminal.
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     require("tqdm", "models")
     if args.out is not None and args.file != "-" and _files.destination(args.out) == Path(args.file).resolve():
         raise ValueError(f"--out would replace {args.file}: choose another")
-    text = _joined_text([args.file], args.encoding)
+    text = read_joined([args.file], args.encoding)
     name = "standard input" if args.file == "-" else args.file
     questions = list(_questions.read(text, name)) if _format(args, text) == "answers" else None
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -125,12 +125,9 @@ def _runs_together(question: Question) -> bool:
 
 
 def _settings(args: argparse.Namespace, model: TextModel, job: Job) -> dict[str, Any]:
-    weights = hashlib.sha256()  # A folder that was trained further keeps its name.
-    for values in model.denoiser.parameters():
-        weights.update(values.reshape(-1)[:: max(1, values.numel() // 64)].cpu().double().numpy().tobytes())
     tokens = hashlib.sha256(json.dumps([job.passages, job.seeds]).encode())
     flags = ("family", "mask_id", "block_size", "dtype", "draws", "guidance", "seed", "length", "context", "separator")
-    digests = {"weights_digest": weights.hexdigest()[:16], "text_digest": tokens.hexdigest()[:16]}
+    digests = {"weights_digest": _model_flags.weights_digest(model), "text_digest": tokens.hexdigest()[:16]}
     return {"model": model.name, **{flag: getattr(args, flag) for flag in flags}, **digests}
 
 

@@ -14,7 +14,7 @@ from mdm_kernels.cli import _values
 from mdm_kernels.models._losses import LOSSES
 from mdm_kernels.models._pieces import BYTES
 from mdm_kernels.models._settings import Settings
-from mdm_kernels.models._text_files import read_text
+from mdm_kernels.models._text_files import read_joined
 from mdm_kernels.models._training import Training
 from mdm_kernels.models._training_state import exclusive
 
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--init-from is empty: name a folder, or a model on the hub")
     if args.init_from and args.out.exists() and Path(args.init_from).exists() and args.out.samefile(args.init_from):
         raise ValueError(f"--init-from and --out are both {args.out}: choose another --out, so that nothing is lost")
-    text = _joined_text(args.files, args.encoding)
+    text = read_joined(args.files, args.encoding)
     with exclusive(args.out):
         _train(Training(text, args.out, settings, args.device, args.given), args)
 
@@ -127,10 +127,3 @@ def _train(training: Training, args: argparse.Namespace) -> None:
 
 def _with_perplexity(nats: float) -> str:
     return f"{nats:.3f} nats per token (perplexity {math.exp(nats) if nats < 700 else math.inf:.1f})"
-
-
-def _joined_text(files: list[str], encoding: str | None) -> str:
-    texts = [read_text(file, encoding) for file in files]
-    if not any(text.strip() for text in texts):
-        raise ValueError(f"there is no text in {', '.join(files)}")
-    return "".join(text.rstrip("\n") + "\n" for text in texts if text.strip())

@@ -49,3 +49,10 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     # The look behind tries a run of returns once, and not again from each of them.
     return re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\r", "\n")
+
+
+def read_joined(files: list[str], encoding: str | None) -> str:
+    texts = [read_text(file, encoding) for file in files]
+    if not any(text.strip() for text in texts):
+        raise ValueError(f"there is no text in {', '.join(files)}")
+    return "".join(text.rstrip("\n") + "\n" for text in texts if text.strip())
