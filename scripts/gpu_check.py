@@ -30,7 +30,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 FORMAT, VERSION = "mdm-kernels gpu-check", 1
 SOURCES = ("pyproject.toml", "setup.py", "CMakeLists.txt", "MANIFEST.in", "README.md", "csrc", "mdm_kernels")
-TEST_SOURCES = ("pyproject.toml", "tests", "benchmarks", "scripts")
+TEST_SOURCES = ("pyproject.toml", "conftest.py", "tests", "benchmarks", "scripts")
 SHAPES = ((8192, 50258), (64, 128256))
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 #: The steps in order, each with the share of the time limit by which it must end.

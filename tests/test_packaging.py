@@ -1,9 +1,12 @@
 """The package as users install it: from a source archive, away from the checkout, with or without a compiler."""
 
+import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -25,7 +28,9 @@ def archive(tmp_path_factory):
     pytest.importorskip("pip")
     pytest.importorskip("pybind11")
     folder = tmp_path_factory.mktemp("source") / "project"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.so", "*.egg-info", "docs"))
+    shutil.copytree(
+        ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "dist", "runs", "*.so", "*.egg-info", "docs")
+    )
     python("-c", "from setuptools import build_meta; build_meta.build_sdist('dist')", cwd=folder)
     return next((folder / "dist").iterdir())
 
@@ -44,6 +49,25 @@ def installed(archive, folder, **environment):
 
 
 GENERATE = "from mdm_kernels.cli import main; sys.exit(main(['generate', '--prompt', 'And he said', '--seed', '1']))"
+CHECK_INSTALL = f"import runpy; runpy.run_path({str(ROOT / 'scripts/check_install.py')!r}, run_name='__main__')"
+
+
+def test_the_archive_holds_every_source_file(archive):
+    with tarfile.open(archive) as opened:
+        held = {name.partition("/")[2] for name in opened.getnames()}
+    files = [path for folder in ("csrc", "mdm_kernels") for path in (ROOT / folder).rglob("*.*")]
+    assert {path.relative_to(ROOT).as_posix() for path in files if path.suffix not in (".so", ".pyc")} <= held
+
+
+def test_what_the_core_imports_is_declared():
+    declared = re.search(r"^dependencies = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    imported = set()
+    folders = [ROOT / "mdm_kernels" / layer for layer in ("_core", "_ops", "_decode", "samplers")]
+    for path in (path for folder in folders for path in folder.rglob("*.py")):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
+    assert imported - {"mdm_kernels", *sys.stdlib_module_names} == set(re.findall(r'"(\w+)', declared))
 
 
 @pytest.mark.toolchain
@@ -52,6 +76,7 @@ def test_with_a_compiler_and_no_extras(archive, tmp_path):
     run = installed(archive, tmp_path, MDM_KERNELS_CUDA="OFF", CMAKE_ARGS="-DCMAKE_CXX_FLAGS_RELEASE=-O0")
     assert run("print(mk.backends.available())").stdout == "['cpu', 'reference']\n"
     assert run(GENERATE).stdout.startswith("And he said")
+    assert "shared with PyTorch" in run(CHECK_INSTALL).stdout or sys.platform != "linux"
     assert (tmp_path / "site/mdm_kernels/py.typed").exists()
     assert (tmp_path / "site/bin/mdm-kernels").exists()
 

@@ -1,111 +1,112 @@
 """`mdm-kernels doctor`: versions, which backends run here and why the others do not, and whether each is right."""
 
 import argparse
+import contextlib
+import functools
 import importlib.metadata
 import math
 import platform
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
 
 import mdm_kernels as mk
 from mdm_kernels import backends
+from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.drawer import home
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels.backends import _registry
-from mdm_kernels.cli import _one_line, _values
+from mdm_kernels.backends import _guard, _registry
+from mdm_kernels.backends._cases import Case
+from mdm_kernels.cli import _doctor_cases, _doctor_timings, _one_line, _values
 
 #: The kind of device that each fast backend is for.
 _HOMES = {"cpu": "cpu", "cuda": "cuda", "triton": "cuda"}
-#: Odd, so that rows are unaligned, and long enough for each backend to split them.
-_VOCABULARY = 12_301
 #: Random123's published Philox4x32-10 for a key and counter of zero.
 _KNOWN_WORDS = [[0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]]
+#: The rows of most broad cases, by the backend that gives the answers.
+_BROAD_ROWS = {"cpu": 256, "reference": 16}
+#: For one backend's broad cases, which only Triton's compiler comes near.
+_BROAD_SECONDS = 80
 
-Case = tuple[Callable[..., Any], tuple[Tensor, ...], dict[str, Any]]
+Check = Callable[[], str | None]
+"""Returns what is wrong, or None."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_values.device, help="check only this one (default: the CPU and every GPU)")
+    parser.add_argument(
+        "--full", action="store_true", help="add a broad comparison, CUDA graphs and timings: about two minutes"
+    )
 
 
-def _crowded_cutoffs() -> Tensor:
-    """Rows whose top four stand one bfloat16 step above all the rest, so a cutoff that is at all low changes the draw.
-
-    A search ends differently for each distance from the top to the cutoff, so each row has its own.
-    """
-    steps = torch.zeros(8, _VOCABULARY, dtype=torch.int16)
-    steps[:, :4] = 1
-    steps[:, 0] += torch.tensor([0, 2, 5, 11, 20, 50, 100, 600], dtype=torch.int16)
-    crowd = torch.tensor(0.125, dtype=torch.bfloat16)
-    return (crowd.view(torch.int16) + steps).view(torch.bfloat16)
+def _check_stream(backend: str, device: torch.device) -> str | None:
+    kernels = _registry.select(backend, device)
+    zero = torch.zeros(1, dtype=torch.int64, device=home(kernels, device))
+    words = kernels.random_words(RngKeys(0), Purpose(0), zero)
+    return None if words.tolist() == _KNOWN_WORDS else "not Philox's published values"
 
 
-def _cases() -> dict[str, Case]:
-    """Between them they reach every kernel. They share shapes and formats, since Triton compiles for each."""
-    generator = torch.Generator().manual_seed(0)
-    scales = torch.tensor([0.1, 1.0, 3.0, 9.0]).repeat(2)[:, None]
-    logits = (torch.randn(8, _VOCABULARY, generator=generator) * scales).bfloat16()
-    edges = logits.double().softmax(-1).cumsum(-1)
-    hairs = torch.tensor([1e-11, -1e-11], dtype=torch.float64).repeat_interleave(4)
-    near_edges = edges.gather(1, (edges > 0.3).int().argmax(1, keepdim=True))[:, 0] + hairs
-    spoiled = logits.clone()
-    spoiled[1, 7], spoiled[2, -1], spoiled[3] = math.nan, math.inf, -math.inf
-    mask = _VOCABULARY - 1
-    x = torch.tensor([[mask, 5, mask, mask], [1, 2, mask, 3]])
-    step = (x, logits.view(2, 4, -1))
-    own_options = {"top_k": torch.tensor([0, 40]).repeat(4), "allowed": torch.arange(_VOCABULARY) % 3 > 0}
-    return {
-        "inverse CDF": (mk.sample, (logits,), {"temperature": 0.8, "exclude": [0, 9000]}),
-        "u near an edge": (mk.sample, (logits,), {"uniforms": near_edges}),
-        "Gumbel": (mk.sample, (logits,), {"method": "gumbel"}),
-        "filters": (mk.sample, (logits,), {"top_k": 500, "top_p": 0.9, "min_p": 1e-4}),
-        "a crowd below the cutoff": (mk.sample, (_crowded_cutoffs(),), {"top_k": 4}),
-        "scores": (mk.sample_scored, (logits,), {"temperature": 0, "scores": "raw"}),
-        "short rows of weights": (mk.sample_probs, (torch.rand(40, 33, generator=generator),), {}),
-        "invalid rows": (mk.sample, (spoiled,), {"check": False}),
-        "a mask and a filter for each row": (mk.sample, (logits,), own_options),
-        "first hitting": (mk.first_hitting_step, step, {"mask_id": mask, "count": 2}),
-        "an ancestral step": (
-            mk.ancestral_step,
-            step,
-            {"mask_id": mask, "t": 0.5, "s": 0.2, "remask": "cap", "eta": 0.4},
-        ),
-        "a confidence step": (mk.confidence_step, step, {"mask_id": mask, "count": 2, "temperature": 0}),
-    }
+def _check_as_the_guard(backend: str, device: torch.device) -> str | None:
+    kernels = _registry.select(backend, device)
+    return _guard.fault(kernels, home(kernels, device))
 
 
-def _run(case: Case, backend: str, device: torch.device) -> list[Tensor]:
-    function, tensors, options = case
-    options = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in options.items()}
-    if "uniforms" not in options:
-        options["seed"] = 1
-    result = function(*(tensor.to(device) for tensor in tensors), backend=backend, **options)
-    return [part.cpu() for part in ([result] if isinstance(result, Tensor) else result)]
+def _compare(case: Case, results: list[torch.Tensor], oracle: str) -> str | None:
+    return case.difference(results, case.run(oracle), rounding_sides=1 if oracle == "reference" else 2)
 
 
-def _faults(backend: str, device: torch.device, cases: dict[str, Case]) -> list[str]:
-    faults, name = [], "the random stream"
-    try:
-        kernels = _registry.select(backend, device)
-        zero = torch.zeros(1, dtype=torch.int64, device=home(kernels, device))
-        words = kernels.random_words(RngKeys(0), Purpose(0), zero)
-        if words.tolist() != _KNOWN_WORDS:
-            faults.append(f"{name}: not Philox's published values")
-        for name, case in cases.items():
-            tokens, *scores = _run(case, backend, device)
-            wanted, *wanted_scores = _run(case, "reference", torch.device("cpu"))
-            if not torch.equal(tokens, wanted):
-                faults.append(
-                    f"{name}: {int((tokens != wanted).sum())} of {wanted.numel()} tokens are not the reference's"
-                )
-            elif not all(((a - b).abs() <= 1e-5).all() for a, b in zip(scores, wanted_scores, strict=True)):
-                faults.append(f"{name}: a score is more than 1e-5 from the reference's")
-    except Exception as error:  # A compiler or a driver can raise anything, and the other backends still need a look.
-        faults.append(f"{name}: {type(error).__name__}: {_one_line(error)[:500]}")
-    return faults
+def _check_call(backend: str, device: torch.device, oracle: str, case: Case) -> str | None:
+    return _compare(case, case.to(device).run(backend), oracle)
+
+
+def _check_replay(backend: str, device: torch.device, oracle: str, case: Case) -> str | None:
+    """Each replay has new logits and a new seed, so a launch that the graph missed, or a frozen value, shows."""
+    static = Case(case.function, case.tensors, {**case.options, "seed": torch.tensor(0)}).to(device)
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):
+        static.run(backend)  # Kernels are compiled and loaded before the capture.
+    with torch.cuda.graph(graph, stream=side):  # It first waits for the device.
+        results = static.run(backend)
+    for turn in (1, 2):
+        rolled = tuple(tensor.roll(turn, 0) for tensor in case.tensors)
+        fresh = Case(case.function, rolled, {**case.options, "seed": turn})
+        for target, source in zip(static.tensors, rolled, strict=True):
+            target.copy_(source)
+        static.options["seed"].fill_(turn)
+        graph.replay()
+        if difference := _compare(fresh, results, oracle):
+            return f"in replay {turn}, {difference}"
+    return None
+
+
+def _checks(check: Callable[..., str | None], cases: Mapping[str, Case], *arguments: object) -> dict[str, Check]:
+    return {name: functools.partial(check, *arguments, case) for name, case in cases.items()}
+
+
+def _error(error: Exception) -> str:
+    return f"{type(error).__name__}: {_one_line(error)[:500]}"
+
+
+def _report(label: str, checks: Mapping[str, Check], seconds: float = math.inf) -> bool:
+    """Run the checks for at most about `seconds`, and print how they went. Returns whether none failed."""
+    print(f"{label} ", end="", flush=True)  # Triton may now compile for a while.
+    deadline, faults, done = time.monotonic() + seconds, [], 0
+    for name, check in checks.items():
+        done += 1
+        try:
+            if fault := check():
+                faults.append(f"{name}: {fault}")
+        except Exception as error:  # A compiler or a driver can raise anything, and other backends still need a look.
+            faults.append(f"{name}: {_error(error)}")
+            break
+        if time.monotonic() > deadline:
+            break
+    left = f"; no time for {len(checks) - done} more, which a second run gets to" if done < len(checks) else ""
+    indent = " " * (len(label) - len(label.lstrip()) + 2)
+    print(f"\n{indent}".join(["FAILED", *faults]) if faults else f"ok, {done} checks{left}", flush=True)
+    return not faults
 
 
 def _versions() -> str:
@@ -129,30 +130,77 @@ def _describe(device: torch.device) -> str:
     return str(device)
 
 
-def _check_device(device: torch.device, cases: dict[str, Case]) -> bool:
+def _check_device(device: torch.device) -> dict[str, bool]:
+    """Each backend that is present -> whether it passed."""
     print(f'\n{_describe(device)}: backend="auto" is {backends.available(device)[0]}', flush=True)
-    healthy = True
+    passed = {}
     for backend in (*_HOMES, "reference"):
         problem = _registry.problem(backend, device)
         if problem is None:
-            print(f"  {backend:<10} ", end="", flush=True)  # Triton may now compile for half a minute.
-            faults = _faults(backend, device, cases)
-            healthy &= not faults
-            print("\n    ".join(["FAILED", *faults]) if faults else f"ok, {len(cases) + 1} checks", flush=True)
+            checks: dict[str, Check] = {
+                "the random stream": functools.partial(_check_stream, backend, device),
+                **_checks(_check_call, _doctor_cases.basic(), backend, device, "reference"),
+                "the guard's cases": functools.partial(_check_as_the_guard, backend, device),
+            }
+            passed[backend] = _report(f"  {backend:<10}", checks)
         elif _HOMES.get(backend) == device.type:
             print(f"  {backend:<10} absent: {_one_line(problem)}")
-    return healthy
+    return passed
+
+
+def _oracle(backend: str, passed: Mapping[str, bool]) -> str:
+    """The backend to compare one with. The CPU's kernels can afford many more rows than the reference."""
+    return "cpu" if backend in ("cuda", "triton") and passed.get("cpu") else "reference"
+
+
+def _check_in_full(device: torch.device, passed: dict[str, bool]) -> bool:
+    """For the device's own kernels. If it has none, that is for the backend which stands in for them."""
+    own = [name for name in passed if name != "reference" and (name != "cpu" or device == CPU)]
+    own = own or list(passed)[:1]
+    passed = dict(passed)
+    print("  a broad comparison:")
+    for backend in own:
+        oracle = _oracle(backend, passed)
+        if backend == oracle:
+            print("    not run: there is no backend but the reference")
+            continue
+        checks = _checks(_check_call, _doctor_cases.broad(_BROAD_ROWS[oracle]), backend, device, oracle)
+        passed[backend] &= _report(f"    {f'{backend} with {oracle}':<21}", checks, _BROAD_SECONDS)
+    capturable = [backend for backend in own if not _registry.copies_to_host(backend, device)]
+    if device.type == "cuda":
+        print("  CUDA graph replay:" if capturable else "  CUDA graph replay: not run, as it needs a GPU backend")
+        for backend in capturable:
+            checks = _checks(_check_replay, _doctor_cases.capturable(), backend, device, _oracle(backend, passed))
+            passed[backend] &= _report(f"    {backend:<21}", checks)
+    try:
+        for line in _doctor_timings.table(device, [backend for backend in own if passed[backend]]):
+            print(f"  {line}")
+    except Exception as error:  # After a backend's fault, the device may refuse all work.
+        print(f"  timings: FAILED\n    {_error(error)}")
+        return False
+    return all(passed.values())
 
 
 def run(args: argparse.Namespace) -> int:
-    """The status is 1 if a backend that is present fails or differs from the reference. An absent one is no fault."""
+    """The status is 1 if a backend that is present fails or gives other results. An absent one is no fault."""
+    started = time.monotonic()
     print(_versions())
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    devices = [torch.empty(0, device=args.device).device] if args.device else [torch.device("cpu"), *gpus]
-    cases = _cases()
-    results = [_check_device(device, cases) for device in devices]
+    healthy, models = True, set()
+    for device in [torch.empty(0, device=args.device).device] if args.device else [CPU, *gpus]:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            passed = _check_device(device)
+            healthy &= all(passed.values())
+            model = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+            if args.full and model in models:
+                print(f"  the rest is run on one GPU of each model: add --device {device} for this one")
+            elif args.full:
+                healthy &= _check_in_full(device, passed)
+            models.add(model)
     if not gpus and not args.device:
-        print("\ncuda: no GPU")
+        print("\ncuda: no GPU" + (", so no GPU kernel or CUDA graph was checked or timed" if args.full else ""))
         for backend in ("cuda", "triton"):
             print(f"  {backend:<10} absent: {_one_line(_registry.problem(backend, torch.device('cuda')))}")
-    return 0 if all(results) else 1
+    if args.full:
+        print(f"\n{'No check failed' if healthy else 'A check FAILED'}. This took {time.monotonic() - started:.0f} s.")
+    return 0 if healthy else 1

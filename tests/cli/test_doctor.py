@@ -78,7 +78,7 @@ def doctor(monkeypatch, capsys):
     ("stand_in", "message"),
     [
         (InFloat32, "u near an edge: "),
-        (WrongScores, "scores: a score is more than 1e-5"),
+        (WrongScores, "scores: a score is more than 1e-5 off"),
         (WrongStream, "the random stream: not Philox's"),
         (Unranked, "a confidence step: "),
         (Crashing, "first hitting: KeyError"),
