@@ -172,7 +172,7 @@ def number(name: str, value: object, low: float, high: float = math.inf, *, abov
 
 
 def one_of(name: str, value: object, *choices: object) -> None:
-    if not isinstance(value, str | None) or value not in choices:
+    if not isinstance(value, (str, type(None))) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
 
 
@@ -184,7 +184,7 @@ def token_ids(name: str, value: object) -> Sequence[int]:
         value = integers(name, value, most=MAX_VOCABULARY).flatten().tolist()
     elif isinstance(value, (numbers.Integral, torch.SymInt)):
         value = [value]
-    if isinstance(value, str | bytes) or not hasattr(value, "__iter__"):
+    if isinstance(value, (str, bytes)) or not hasattr(value, "__iter__"):
         raise TypeError(f"{name} must be a sequence of token ids, got {type(value).__name__}")
     if isinstance(value, range) and len(value[:_LONG_RANGE]) == _LONG_RANGE:
         integer(f"each id in {name}", min(value[0], value[-1]), 0)

@@ -30,7 +30,8 @@ def is_symbolic(value: float) -> bool:
         return False
     from torch.fx.experimental import symbolic_shapes  # Slow to import, and already there while compiling.
 
-    return hasattr(symbolic_shapes, "has_static_value") and not symbolic_shapes.has_static_value(value)
+    # An old torch cannot tell. A constant that is taken for a variable gives the same results.
+    return not hasattr(symbolic_shapes, "has_static_value") or not symbolic_shapes.has_static_value(value)
 
 
 def is_capturing(device: torch.device) -> bool:

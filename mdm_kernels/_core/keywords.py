@@ -79,7 +79,7 @@ class Numbers(Keyword):
                 return self.off
             if isinstance(value, Tensor) and (value.dim() or value.device == device):
                 return per_row(self.name, self._converted(checks.option_tensor(self.name, value, device)), leading)
-            if isinstance(value, list | tuple | np.ndarray):
+            if isinstance(value, (list, tuple, np.ndarray)):
                 values = devices.listed(self.name, self._checked_list(value), self.dtype, devices.with_float64(device))
                 return per_row(self.name, values, leading)
             if isinstance(value, Tensor):
@@ -95,7 +95,7 @@ class Numbers(Keyword):
     def _checked_list(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             value = value.tolist()
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self._checked_list(item) for item in value]
         return self.off if value is None else self.check(value)
 
@@ -109,7 +109,7 @@ class Counts(Numbers):
         return checks.integer(self.name, value, 0)
 
     def parse(self, value: Any, leading: Sequence[int], device: torch.device) -> float | PerRow:
-        if isinstance(value, int | float | torch.SymInt):
+        if isinstance(value, (int, float, torch.SymInt)):  # A tuple, as torch 2.6 cannot compile a union.
             return self.check(value)
         return super().parse(value, leading, device)
 

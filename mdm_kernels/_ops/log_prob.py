@@ -124,6 +124,7 @@ def _log_prob(
         given=given,
         cutoffs=cutoffs,
     )
+    settings = settings._replace(law=settings.law._replace(gumbel=False))
     drawn = Drawer(backend, settings, logits).draw(rows_in(logits, where), settings.keys, request)
     stats = drawn.stats
     kept = _Kept(stats.given_logprob, stats.argmax, drawn.tokens.double().clamp(min=0), stats.logprob, cutoffs)
@@ -176,5 +177,4 @@ def log_prob(logits: Tensor, tokens: Tensor, *, where: Tensor | None = None, **d
         checks.flags("where", where, leading, logits.device)
     _check_options(draw)
     settings = options.resolve({**draw, "seed": 0, "offset": 0, "generator": None}, leading, logits.device)
-    settings = settings._replace(law=settings.law._replace(gumbel=False))
     return _log_prob(settings, logits, tokens, where)[0]

@@ -41,7 +41,7 @@ def step_settings(
 
 def counts(count: Count, x: Tensor) -> tuple[int | PerRow, int | None]:
     """The count of each sequence, and the largest. That is None if looking would mean waiting."""
-    if not isinstance(count, Tensor | list | tuple | np.ndarray):
+    if not isinstance(count, (Tensor, list, tuple, np.ndarray)):
         count = checks.integer("count", count, 0, MAX_COUNT)
         return count, count
     if isinstance(count, Tensor):

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from torch.fx.experimental import symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mdm_kernels as mk
@@ -122,9 +121,6 @@ def test_a_loop_over_times_and_offsets_stops_recompiling():
             assert_same(compiled(x, logits, t, s, offset), step(x, logits, t, s, offset))
 
 
-@pytest.mark.skipif(
-    not hasattr(symbolic_shapes, "has_static_value"), reason="this torch cannot tell that a float varies"
-)
 def test_a_changing_temperature_stops_recompiling():
     compiled = whole_graph(lambda logits, temperature: mk.sample(logits, temperature=temperature, seed=1))
     logits = inputs(8, 40)[1]
