@@ -132,6 +132,8 @@ def _steps(rows: int) -> dict[str, Case]:
         "a threshold": confident(threshold=0.3, temperature=0),
         "a factor": confident(factor=2.0, temperature=0),
         "an entropy bound": confident(entropy_bound=3.0),
+        "noisy ranks": confident(noise=2.0, count=3),
+        "edits of known tokens": confident(edit=0.3),
         "near ties in margin": _seeded(mk.confidence_step, *ties, mask_id=MASK, count=4, rank="margin", temperature=0),
         **_steps_without_masks(rows),
         "a run by first hitting": run(sampler=mk.FirstHitting()),

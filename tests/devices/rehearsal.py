@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mdm_kernels._bench import machine, memory
+from mdm_kernels._core.devices import CPU
 from mdm_kernels._ops import log_prob
 from mdm_kernels.cli import _doctor_cases
 from tests.cuda.emulated import Emulated
@@ -27,7 +28,7 @@ class Recorded(Emulated):
 
     def run(self, kernel, device, call):
         if STATE.tape is not None:
-            STATE.tape.append(lambda: Emulated.run(self, kernel, device, call))
+            STATE.tape.append(lambda: Emulated.run(self, kernel, CPU, call))
         return super().run(kernel, device, call)
 
 
