@@ -32,6 +32,8 @@ Sequences = Tensor | Sequence[Tensor] | Sequence[Sequence[int]]
 
 
 class Generation(NamedTuple):
+    """What `generate` returns."""
+
     tokens: Tensor
     """int64 [B, L], with no mask left."""
     order: Tensor
@@ -125,7 +127,8 @@ def generate(
         block_align: with "absolute", a block is the masks among positions [k n, (k + 1) n), counted from the first that
             is not padding, as block-causal models need.
         stop: a sequence ends, and leaves the batch, once one of these ids is generated with no mask before it. Its
-            later masks become `pad_id`. Up to there its tokens are those of the run without `stop`.
+            later masks become `pad_id`, with an `order` of -1. Up to there its tokens are those of the run without
+            `stop`, so a sampler that remasks first finishes the block.
         process: `(rows [n, V], at) -> rows`, on float64 copies of the needed rows, after guidance and the bias. See
             `At` and `Penalty`. It may get a step's rows in parts and more than once, so it should keep no state.
         cache: None uses the denoiser's exact cache if it has one, True insists, and False never does. A name asks for

@@ -1,5 +1,6 @@
 """The manual is true: its examples run, its links lead somewhere, and the reference lists every public name."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -11,20 +12,24 @@ import torch
 import mdm_kernels as mk
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = [
-    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted((ROOT / "mdm_kernels").rglob("*.py"))
-    if ">>> " in path.read_text()
-]
+}
+WITH_EXAMPLES = [name for name, path in MODULES.items() if ">>> " in path.read_text()]
 BLOCK = re.compile(r"^(<!-- not run[^\n]*-->\n+)?```python\n(.*?)^```", re.M | re.S)
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(page):
     return [(match[2], bool(match[1])) for match in BLOCK.finditer(page.read_text())]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=page_id)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
@@ -35,7 +40,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compiled, namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -53,11 +58,14 @@ def test_docstring_examples(name):
     assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize(
-    "name", ["", "schedules", "samplers", "backends", "models", "compat", "analysis", "testing", "distributed"]
-)
-def test_the_reference_lists_every_public_name(name):
-    text = (ROOT / "docs/api.md").read_text()
-    assert [
-        public for public in (getattr(mk, name) if name else mk).__all__ if not re.search(rf"\b{public}\b", text)
-    ] == []
+def exported(path):
+    """A module's `__all__`, read from its source, since some modules import heavy libraries."""
+    found = re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S)
+    return ast.literal_eval(found[1]) if found else []
+
+
+def test_the_reference_lists_every_public_name():
+    public = {f"{module}.{name}" for module, path in MODULES.items() if "._" not in module for name in exported(path)}
+    also_in_samplers = {f"mdm_kernels.{name}" for name in mk.samplers.__all__}
+    listed = {name for page in PAGES for name in re.findall(r"^::: (\S+)", page.read_text(), re.M)}
+    assert listed == public - MODULES.keys() - also_in_samplers

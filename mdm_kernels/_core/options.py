@@ -17,12 +17,12 @@ _Numbers = float | Tensor | Sequence[float | None] | Sequence[Sequence[float | N
 
 
 class DrawOptions(TypedDict, total=False):
-    """The `**draw` keywords. docs/api.md has the details."""
+    """The `**draw` keywords. docs/options.md has the details."""
 
     temperature: _Numbers | Callable[[float], float]
-    """A number, or a tensor or list over leading dimensions, as are the next three. 0 is the argmax. Default 1.
+    """A number, or a tensor or list over leading dimensions, as are the next three. 0 is the argmax. None is 1.
 
-    In `generate` it may also be a function of a sequence's progress.
+    Default 1. In `generate` it may also be a function of a sequence's progress.
     """
     top_k: _Numbers
     """Keep the k largest values, and their ties: so 1 is not greedy. 0 is off."""
@@ -37,9 +37,12 @@ class DrawOptions(TypedDict, total=False):
     exclude: Iterable[int] | Tensor
     """Ids that are never drawn."""
     allowed: Tensor | None
-    """The tokens that may be drawn: bools that broadcast to [..., V], or an int32 bitmask [..., ceil(V / 32)]."""
+    """The tokens that may be drawn: bools that broadcast to [..., V], or an int32 bitmask [..., ceil(V / 32)].
+
+    It acts as -inf at the other ids would, and kernels read it in place.
+    """
     bias: Tensor | None
-    """Floats that broadcast to [..., V], added to the logits in float64."""
+    """Floats that broadcast to [..., V], added to the logits in float64, a few rows at a time. Not for weights."""
     method: Literal["inverse_cdf", "gumbel"]
     """Both are exact. Default "inverse_cdf"."""
     gumbel_cap: float | None

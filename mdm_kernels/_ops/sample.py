@@ -15,7 +15,7 @@ from mdm_kernels._ops.registration import operator
 
 
 class Draw(NamedTuple):
-    """A token with its scores, which are float64 and in nats. They are NaN where the token is -1."""
+    """A token with its scores, which are float64 (float32 on MPS) and in nats. They are NaN where the token is -1."""
 
     token: Tensor
     logprob: Tensor
@@ -137,7 +137,8 @@ def sample_scored(
     """Draw the token that `sample` would, and score its row from the same read of memory.
 
     "processed" scores describe the distribution that the token was drawn from, which at temperature 0 is a single
-    point. "raw" scores describe the one at temperature 1 with no filters. Excluded ids are in neither.
+    point. "raw" scores describe the one at temperature 1 with no filters. Ids that are excluded or not
+    allowed are in neither, and the bias is in both. Scores are good to 1e-5, and have no gradient.
 
     >>> sample_scored(torch.zeros(4), seed=0).logprob.exp()
     tensor(0.2500, dtype=torch.float64)

@@ -29,6 +29,8 @@ _Z = 1.959964  # The normal's 97.5% point.
 
 
 class Elbo(NamedTuple):
+    """What `elbo` returns."""
+
     value: Tensor
     """float64 [B]: the estimated bound, in nats for the sequence. It has a gradient."""
     stderr: Tensor

@@ -42,7 +42,10 @@ def sentence_entropy(tokens: Sequences) -> Tensor:
 
 
 class Scorer:
-    """A `transformers` causal LM and its tokenizer, kept loaded for `generative_perplexity`."""
+    """A `transformers` causal LM and its tokenizer, kept loaded for `generative_perplexity`.
+
+    A model that looks at later tokens is refused.
+    """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model.eval(), tokenizer
@@ -145,6 +148,9 @@ def generative_perplexity(
     prompts: Sequence[str] | None = None,
 ) -> Estimate:
     """exp of the mean loss over all tokens of `texts`, under a causal LM. Report `sentence_entropy` beside it.
+
+    Tokens are the scorer's own. The interval is Student's, for the ratio of loss to tokens. Its unit is the text, since
+    a text's tokens are not independent.
 
     Args:
         texts: independent samples.

@@ -1,9 +1,9 @@
 """Drop-in replacements for the samplers of existing codebases. docs/codebases.md has the line to change in each.
 
-`diffusers` is imported only by name, as it needs that library.
+`diffusers` and `lm_eval` are imported only by name, as they need those libraries.
 """
 
-from mdm_kernels.compat import diffusion_gemma, dream, fast_dllm, llada, mdlm, radd, sedd
+from mdm_kernels.compat import diffusion_gemma, dllm, dream, fast_dllm, llada, mdlm, radd, sedd
 from mdm_kernels.compat._categorical import sample_categorical
 
-__all__ = ["diffusion_gemma", "dream", "fast_dllm", "llada", "mdlm", "radd", "sample_categorical", "sedd"]
+__all__ = ["diffusion_gemma", "dllm", "dream", "fast_dllm", "llada", "mdlm", "radd", "sample_categorical", "sedd"]

@@ -169,6 +169,8 @@ def generate(
 
     Call it on every rank with the same arguments. The result is that of one process with the same seed, at any world
     size, and `nfe` is the most calls that any sequence took. An error on one rank is raised on all of them.
+    To tell whether ranks agree, a schedule is compared by its mask rates, and a sampler by its fields if it is a frozen
+    dataclass, or else by its name.
 
     Args:
         denoiser: this rank's copy of the model. It must not communicate, since ranks make different numbers of calls.
@@ -177,9 +179,12 @@ def generate(
         batch_size: the sequences in one model call. By default each rank takes its share at once. With a number, the
             batches are the same at any world size, which matters if the model's rounding depends on its batch.
         split: with "states", all ranks decode each batch together, by default the whole of x, and share the states of
-            every model call. With a number for `lookahead`, that cuts the time of even a single sequence.
+            every model call. With a number for `lookahead`, that cuts the time of even a single sequence. Each
+            rank keeps its own cache, and runs `process` and `callback` for all of it. If their states come to differ,
+            all raise.
         **options: for `mdm_kernels.generate`. Without a seed, rank 0 draws it. `callback` sees this rank's batches,
-            and only rank 0 shows `progress`.
+            and only rank 0 shows `progress`. `process` gets sequences numbered as in x, and in `at.tokens` those of
+            other batches are as they were at the start.
     """
     ranks, job = Ranks(group), _Job({**options, "mask_id": mask_id})
     descriptions, seeds = zip(*ranks.gather(lambda: job.check(x, batch_size, split)), strict=True)

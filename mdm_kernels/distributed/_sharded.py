@@ -213,8 +213,13 @@ def sample_sharded(
     Call it on every rank with the same options. Each rank sends at most four numbers for each row, and gets every
     token. An error on one rank, or an invalid row with `check`, is raised on all of them.
 
+    The inverse CDF takes two rounds: each rank finds its shard's mass in float64, and the one that holds the target
+    draws. Gumbel, or temperature 0, takes one round and no float64 pass: each rank races its own tokens, with the noise
+    that they have unsharded. Either way a short header goes first, and the call waits for the device. As between
+    backends, a token can differ only where a comparison is within float64 rounding.
+
     Args:
-        logits: this rank's columns, [..., V_rank]. Shards may have any widths, also 0.
+        logits: this rank's columns, [..., V_rank]. Shards may have any widths, also 0, and no mass.
         group: by default the whole world, or this process alone if torch.distributed is not in use.
         where: bool [...]. Other rows give -1.
         **draw: see `DrawOptions`, except for the filters. `exclude`, `allowed` and `bias` are over the whole

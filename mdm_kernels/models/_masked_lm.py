@@ -35,8 +35,9 @@ class MaskedLM(nn.Module):
     """A `transformers` masked LM and its tokenizer as a denoiser, `model(x, t) -> logits`.
 
     x needs no [CLS] or [SEP]: they are added for the network, unless a sequence already starts with its own.
-    Negative ids are padding. So is the tokenizer's pad id, unless it is also a token of the text, such as EOS.
-    The ids in `exclude` get a logit too low to be drawn.
+    Negative ids are padding. So is the tokenizer's pad id, but if that is also a token of the text, such as EOS, it is
+    padding only outside a sequence's own [CLS] and [SEP]. `exclude` lists special tokens, placeholders and columns that
+    spell nothing. They get a logit too low to be drawn: -1e30, or in float16 half the lowest number.
     """
 
     time_conditioning = False

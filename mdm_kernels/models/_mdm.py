@@ -49,6 +49,7 @@ class MDM(nn.Module):
 
     Negative ids are padding: the other positions get the logits that they would get without it. With the
     config's `block_size` it is BD3-LM: a position sees its own block and those before it, padding not counted.
+    A sequence longer than `model_length`, padding aside, runs with a warning and no sliding window.
     """
 
     schedule: Schedule = Linear(1e-3)
@@ -67,7 +68,10 @@ class MDM(nn.Module):
         return self.config.time_conditioning
 
     def forward(self, x: Tensor, t: Tensor | None = None) -> Tensor:
-        """Raw logits [B, L, V], the mask's column included, for ids x [B, L] at times t [B] in [0, 1]."""
+        """Raw logits [B, L, V], the mask's column included, for ids x [B, L] at times t [B] in [0, 1].
+
+        Without `time_conditioning`, t is ignored.
+        """
         check_ids(x)
         self._warn_if_long(x)
         return self.backbone(x, self._sigma(x, t))
@@ -83,6 +87,7 @@ class MDM(nn.Module):
 
         With no `kind` it is exact, or None: a stored block must see no later token, no time and no dropout.
         A bidirectional model has Fast-dLLM's "prefix" and "dual", which are approximate.
+        A cache holds 2 * `n_blocks` * `hidden_dim` numbers for each position, and twice that under guidance.
         """
         rows = checks.integer("rows", rows, 0)
         length = checks.integer("length", length, 0)
@@ -114,7 +119,12 @@ class MDM(nn.Module):
 
         A finite `max_weight` limits the weight of sequences with few masks. That steadies the gradient and keeps the
         same ideal denoiser, but the result is then no bound. `generator` is a CPU generator on every device.
-        For a block-causal model it is the sum of each block's bound, given the clean blocks before it.
+        The number of masks, or the time, is stratified over the batch, and the head runs on masked rows only. As in
+        MDLM, the "continuous" loss stops at a mask rate of 0.999.
+
+        For a block-causal model it is the sum of each block's bound, given the clean blocks before it, from one pass
+        over a noisy and a clean copy. Each block has its own noise level, unless the model is time-conditioned.
+        Unlike in BD3-LM, there is no search for a clipped schedule, and the first token is scored like any other.
         """
         if kind not in LOSSES:
             raise ValueError(f"kind must be one of {', '.join(LOSSES)}, got {kind!r}")
@@ -171,7 +181,8 @@ class MDM(nn.Module):
     def from_pretrained(cls, name: str | os.PathLike[str], *, revision: str | None = None) -> "MDM":
         """Load a folder or a hub name in MDLM's or BD3-LM's format, as float32 and in eval mode. No code is run.
 
-        `revision` is a branch, a tag or a commit on the hub.
+        `revision` is a branch, a tag or a commit on the hub. The weights may be in shards. A key that config.json
+        leaves out has its default, as in MDLM or BD3-LM.
         """
         folder = _checkpoint.locate(name, revision)
         stored = _checkpoint.read_config(folder)

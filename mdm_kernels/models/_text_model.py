@@ -49,7 +49,11 @@ class Reply(NamedTuple):
 
 
 class TextModel:
-    """What `load` returns: all that it takes to go from text to text with a denoiser."""
+    """What `load` returns: all that it takes to go from text to text with a denoiser.
+
+    From `load`, the `denoiser` is in eval mode, with gradients off. `max_length` counts given and new tokens together,
+    and `prompt` and `infill` refuse to go past it. `defaults` are the keywords that `generate` starts from.
+    """
 
     def __init__(
         self,
@@ -83,6 +87,7 @@ class TextModel:
         return next(self.denoiser.parameters()).device
 
     def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no special tokens added."""
         _chat.check_unicode("the text", text)
         return self._codec.encode(text)
 
@@ -95,7 +100,10 @@ class TextModel:
         )
 
     def prompt(self, text: str = "", length: int | None = None) -> Tensor:
-        """Ids [L]: the text, then `length` masks. By default, as many as an MDM has room for, or up to 64."""
+        """Ids [L]: the text, then `length` masks. By default, as many as an MDM has room for, or up to 64.
+
+        If an MDM has room for more than 131,072, there is no default.
+        """
         if length is not None and length < 1:
             raise ValueError(f"length must be at least 1, got {length}")
         # A word's token carries the space before it, so a space before a mask would split the next word.
@@ -153,7 +161,13 @@ class TextModel:
         return replay(self.denoiser, generation, **self._with_own(self.defaults, options))
 
     def chat_prompt(self, messages: _chat.Messages, length: int | None = None) -> Tensor:
-        """Ids [L]: the conversation in the tokenizer's template, then `length` masks. By default, up to 128."""
+        """Ids [L]: the conversation in the tokenizer's template, then `length` masks.
+
+        The default is 128, rounded up to the end of an attention block, or what is left. A message has a `role`
+        ("system", "user", "assistant" or "tool") and a string as `content`. A special token in it stays text. So does
+        another added token that the template uses, such as `<think>`, except in the assistant's own messages.
+        A template that is missing, fails, or leaves out the last message is refused.
+        """
         _chat.check_messages(messages)
         length = None if length is None else checks.integer("length", length, 1)
         ids = self._template().encode(messages)
@@ -165,6 +179,10 @@ class TextModel:
         """The reply, of up to `length` tokens, to messages such as `[{"role": "user", "content": "Hello"}]`.
 
         `options` are those of `generate`. A `callback` gets the reply's tokens alone, [1, length].
+
+        Returns:
+            `text`, up to the first stop id; `stopped`, which is false if the reply ran out of room; and
+                `generation`, the result of `generate` for the reply's positions alone.
         """
         x = self.chat_prompt(messages, length)
         start = len(x) - len(list(itertools.takewhile(self.mask_id.__eq__, reversed(x.tolist()))))
@@ -182,6 +200,10 @@ class TextModel:
         """Write the network and its tokenizer, so that `load(folder)` gives this model back.
 
         A checkpoint that is already there is replaced only once the new one is whole. Other files stay.
+        A kill during the final renames leaves no config.json, and the old files in `.mdm-kernels-previous-*`.
+
+        A diffusion LLM keeps its family's format. Its own code is saved if that is what runs, and must be trusted
+        again. mdm_kernels.json (version 1) holds its `family`, `mask_id`, `shift_logits`, `block_size` and `stop`.
         """
         for key, weight in self.denoiser.named_parameters():
             if not weight.isfinite().all():
@@ -245,13 +267,14 @@ def load(
     """The embedded model; or a folder or hub name that holds an MDM, a masked LM or a diffusion LLM.
 
     The last five arguments override what is known of a diffusion LLM. With any of them, any language model of
-    `transformers` is loaded as one.
+    `transformers` is loaded as one. Such a network is first run on four tokens, to see which form of attention mask
+    it obeys and whether it can use a cache. One that stays causal, or cannot attend in its blocks, is refused.
 
     Args:
         revision: a branch, a tag or a commit on the hub.
         trust_remote_code: run the checkpoint's own code, if it has any.
         family: "llada", "dream", "sdar", "llada2", "dllm-mdlm", "dllm-bd3lm" or "other".
-        mask_id: the id of the mask.
+        mask_id: the id of the mask. By default the checkpoint's, or else that of the family's usual token.
         shift_logits: whether position i takes the logits of position i - 1.
         block_size: a token sees its own block of this size, and those before it. 0 is full attention.
         stop: the ids that end a sequence.

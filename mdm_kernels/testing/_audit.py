@@ -114,6 +114,10 @@ def audit(
 ) -> Report:
     """Test a sampler for bias. Whatever `fn` does wrong, raising included, goes into the report.
 
+    "support" has no false alarms. Each other probe gets a seventh of the rate, whichever are run, and splits it among
+    its tests. Those are exact binomial tests, except the temperature test and the G-tests over bins that are expected
+    at least 25 times, which use their large-sample laws.
+
     Args:
         fn: takes a tensor [rows, V], which it may overwrite, and returns one id for each row, as [rows] or [rows, 1].
         takes: "probs" for rows that sum to 1, or "logits", which may hold -inf.
@@ -122,9 +126,10 @@ def audit(
         probes: some of "support", "bulk", "rounding", "tail", "ancestral", "rows", "calls" and "vocabulary".
             By default, all.
         dtype, device: of the input. Use those of your real runs: `rand_like` follows them.
-        seed: for PyTorch's default generator, whose state is put back afterwards.
+        seed: for PyTorch's default generator, whose state is put back afterwards. Others are left alone.
         progress: show a progress bar, which needs tqdm.
-        vocab_size: the width of your model's rows, or several, for "vocabulary". By default 151,665 and 262,144.
+        vocab_size: the width of your model's rows, or several, for "vocabulary". At most 2^22, and by default
+            151,665 and 262,144.
 
     >>> audit(lambda probs: probs.argmax(-1), probes=["bulk"], budget=0.01).passed
     False
