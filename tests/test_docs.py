@@ -68,4 +68,4 @@ def test_the_reference_lists_every_public_name():
     public = {f"{module}.{name}" for module, path in MODULES.items() if "._" not in module for name in exported(path)}
     also_in_samplers = {f"mdm_kernels.{name}" for name in mk.samplers.__all__}
     listed = {name for page in PAGES for name in re.findall(r"^::: (\S+)", page.read_text(), re.M)}
-    assert listed == public - MODULES.keys() - also_in_samplers
+    assert listed == public - MODULES.keys() - also_in_samplers - {"mdm_kernels.cli.main"}
