@@ -44,10 +44,10 @@ def _calls(case: str, model: Any, length: int, k: int, runs: range, target: floa
     options = {"method": "gumbel", **own}
     results = [model.generate(masks(model, length), lookahead=k, seed=seed, **options) for seed in runs]
     steps = sum(int(result.order.max()) + 1 for result in results)
-    calls = [result.nfe for result in results]
+    calls = sum(result.nfe for result in results)
     record = {"case": case, "method": options["method"], "length": length, "k": k, "seeds": len(runs)}
-    record |= {"plain_calls": steps, "calls": sum(calls), "fewest": min(calls), "most": max(calls)}
-    return record | {"times_fewer": round(steps / sum(calls), 3), "target": target}
+    record |= {"plain_calls": steps, "calls": calls}
+    return record | {"times_fewer": round(steps / calls, 3), "target": target}
 
 
 def embedded(args: argparse.Namespace) -> Iterator[Record]:

@@ -20,7 +20,8 @@ def row(case: str, value: float | None, unit: str, target: Target | None = None,
 
 def ratio(case: str, top: timing.Timing, bottom: timing.Timing, unit: str, target: Target | None = None) -> Record:
     basis = " / ".join(report.duration(one.median) + " (one run)" * (one.runs == 1) for one in (top, bottom))
-    return {**row(case, top.median / bottom.median, unit, target, basis), "timings": [top.record(), bottom.record()]}
+    seconds = [one.record()["seconds"] for one in (top, bottom)]
+    return {**row(case, top.median / bottom.median, unit, target, basis), "seconds": seconds}
 
 
 def usual_shape(args: argparse.Namespace) -> tuple[int, int]:

@@ -14,7 +14,6 @@ from mdm_kernels._bench import inputs, report, timing
 
 PAPER_LENGTH, PAPER_STEPS = 1024, 10_000
 CACHED, COIN_FIRST, OURS = "cached float64 ancestral", "coin-first in PyTorch", "FirstHitting"
-OURS_WHOLE_HEAD, OURS_ANCESTRAL = "FirstHitting, no logits_at", "Ancestral"
 _STEPS = (PAPER_STEPS, 2048, 1024)  # At the paper's length. A shorter run keeps their ratio to it.
 
 
@@ -28,27 +27,17 @@ def _whole_runs(model: mk.models.MDM, batch: int, length: int, steps: int, secon
     samplers: dict[str, Callable[[], Tensor]] = {
         CACHED: lambda: _baselines.cached_ancestral(model, x, steps, mask_id),
         COIN_FIRST: lambda: _baselines.coin_first(model, x, steps, mask_id),
-        OURS_WHOLE_HEAD: lambda: mk.generate(model.forward, x, mask_id=mask_id).tokens,
-        OURS_ANCESTRAL: lambda: mk.generate(model, x, mask_id=mask_id, sampler=mk.Ancestral(steps)).tokens,
         OURS: lambda: mk.generate(model, x, mask_id=mask_id).tokens,
     }
-    calls: list[None] = []
-    counts: dict[str, list[int]] = {name: [] for name in samplers}
 
     def whole_run(name: str, _: None) -> None:
-        calls.clear()
         tokens = samplers[name]()
         if not ((tokens >= 0) & (tokens < mask_id)).all():
             raise RuntimeError(f"{name} left a mask, or drew a token outside the vocabulary")
-        counts[name].append(len(calls))
 
     model(x)
-    with model.backbone.register_forward_hook(lambda *_: calls.append(None)):
-        timers = {name: timing.timer(functools.partial(whole_run, name), timing.no_input, CPU) for name in samplers}
-        timed = timing.interleave(timers, seconds, CPU)
-    return {
-        name: {**timed[name].record(), "model_calls": round(sum(made) / len(made), 1)} for name, made in counts.items()
-    }
+    timers = {name: timing.timer(functools.partial(whole_run, name), timing.no_input, CPU) for name in samplers}
+    return {name: timed.record() for name, timed in timing.interleave(timers, seconds, CPU).items()}
 
 
 def _measured(name: str, cases: list[tuple[int, int, int]], args: argparse.Namespace) -> Iterator[Record]:
@@ -60,7 +49,6 @@ def _measured(name: str, cases: list[tuple[int, int, int]], args: argparse.Names
         yield {
             "model": name,
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
-            "vocab": _vocabulary(args),
             "batch": batch,
             "length": length,
             "steps": steps,
@@ -82,7 +70,7 @@ class _FreeModel:
         return self.rows.expand(*positions.shape, -1)
 
 
-def _step_costs(model: mk.models.MDM, length: int, seconds: float) -> dict[str, Record]:
+def _step_costs(model: mk.models.MDM, length: int, seconds: float) -> dict[str, float]:
     mask_id, x = model.mask_id, torch.full((1, length), model.mask_id)
     logits, position = model(x), torch.zeros(1, 1, dtype=torch.int64)
     probs = _baselines.probabilities(logits, mask_id)
@@ -97,7 +85,7 @@ def _step_costs(model: mk.models.MDM, length: int, seconds: float) -> dict[str, 
         "generate, all but the model": lambda _: mk.generate(free, x, mask_id=mask_id),
     }
     timers = {name: timing.timer(function, timing.no_input, CPU) for name, function in work.items()}
-    return {name: timed.record() for name, timed in timing.interleave(timers, seconds, CPU).items()}
+    return {name: timed.record()["seconds"] for name, timed in timing.interleave(timers, seconds, CPU).items()}
 
 
 def compose(costs: dict[str, float], batch: int, length: int, steps: int) -> dict[str, Record]:
@@ -106,12 +94,9 @@ def compose(costs: dict[str, float], batch: int, length: int, steps: int) -> dic
     seconds = {
         CACHED: shared * (costs["model call"] + costs["float64 softmax"]) + steps * costs["float64 race step"],
         COIN_FIRST: alone * costs["model call"] + steps * costs["coin flips"] + length * costs["one row in PyTorch"],
-        OURS_WHOLE_HEAD: length * costs["model call"] + costs["generate, all but the model"],
-        OURS_ANCESTRAL: alone * costs["logits_at call"] + costs["generate, all but the model"],
         OURS: length * costs["logits_at call"] + costs["generate, all but the model"],
     }
-    calls = {CACHED: shared, COIN_FIRST: shared, OURS_WHOLE_HEAD: length, OURS_ANCESTRAL: alone, OURS: length}
-    return {name: {"seconds": batch * seconds[name], "model_calls": round(calls[name], 1)} for name in seconds}
+    return {name: {"seconds": batch * value} for name, value in seconds.items()}
 
 
 def modelled(args: argparse.Namespace) -> Iterator[Record]:
@@ -122,13 +107,12 @@ def modelled(args: argparse.Namespace) -> Iterator[Record]:
         yield {
             "model": "MDLM's size",
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
-            "vocab": _vocabulary(args),
             "batch": batch,
             "length": length,
             "steps": steps,
             "paper_steps": steps,
             "modelled_from": costs,
-            "samplers": compose({part: cost["seconds"] for part, cost in costs.items()}, batch, length, steps),
+            "samplers": compose(costs, batch, length, steps),
         }
 
 
@@ -143,8 +127,8 @@ PARTS: dict[str, _parts.Part] = {
 }
 
 
-def speedup(record: Record, baseline: str = CACHED, ours: str = OURS) -> float:
-    return float(record["samplers"][baseline]["seconds"] / record["samplers"][ours]["seconds"])
+def speedup(record: Record, baseline: str = CACHED) -> float:
+    return float(record["samplers"][baseline]["seconds"] / record["samplers"][OURS]["seconds"])
 
 
 def _line(record: Record) -> str:

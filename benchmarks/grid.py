@@ -1,9 +1,9 @@
-"""`python -m benchmarks.grid`: every shape, dtype and distribution against every CPU peer."""
+"""`python -m benchmarks.grid`: float32 draws of each shape and distribution against every CPU peer."""
 
 import argparse
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -12,16 +12,9 @@ from benchmarks import _parts
 from benchmarks._parts import CPU, Record
 from mdm_kernels._bench import cell, inputs, peers, report
 
-#: The rows for each vocabulary.
-SHAPES = {
-    33: (1, 8, 256, 8192, 65_536),
-    1024: (1, 8, 256, 8192),
-    50_258: (1, 8, 256, 8192),
-    126_464: (1, 8, 256, 8192),
-    262_144: (1, 8, 256, 2048),
-}
-REAL_MODELS = ("facebook/esm2_t6_8M_UR50D", "FacebookAI/roberta-base")
-_DTYPES = (torch.float32, torch.bfloat16)
+VOCABULARIES = (33, 1024, 50_258, 126_464, 262_144)
+ROWS = (1, 8, 256, 2048)
+_KEPT_FIELDS = ("name", "kind", "exact", "seconds", "scaled_from_rows", "problem")
 _BUDGET, _QUICK_BUDGET = cell.Budget(0.03, longest_call=0.04), cell.Budget(0.0005)
 
 
@@ -37,38 +30,28 @@ def headline(args: argparse.Namespace) -> Iterator[Record]:
     yield cell.measure(contenders, _parts.rotation(bank, rows, inputs.Arena(CPU), args.quick), budget)
 
 
-def _sweep(sources: dict[str, torch.Tensor], row_counts: Sequence[int], quick: bool) -> Iterator[Record]:
-    arena, own, rivals = inputs.Arena(CPU), _own(), peers.peers(CPU, None if quick else "dynamic")
-    banks = [inputs.Bank(name, logits, dtype) for dtype in _DTYPES for name, logits in sources.items()]
-    # The largest input comes first, so that the arena is mapped once.
-    for rows, bank in itertools.product(sorted(row_counts, reverse=True), banks):
-        rotation = _parts.rotation(bank, rows, arena, quick)
-        record = cell.measure(own + rivals, rotation, _QUICK_BUDGET if quick else _BUDGET, peaks=False)
-        best = fastest(record, "peer")
-        if best and "scaled_from_rows" in best and (bank.name, record["dtype"]) == ("zipf", "float32"):
-            # A part of the rows spares a peer the cost of its large temporaries. Show once by how much.
-            rival = [one for one in rivals if one.name == best["name"]]
-            record["in_full"] = cell.measure(rival, rotation, cell.Budget(_BUDGET.seconds))["results"][0]
-        yield record
-
-
-def _synthetic(vocabulary: int, args: argparse.Namespace) -> Iterator[Record]:
+def _sweep(vocabulary: int, args: argparse.Namespace) -> Iterator[Record]:
+    arena = inputs.Arena(CPU)
+    contenders = [*_own(), *peers.peers(CPU, None if args.quick else "dynamic")]
     names = ("zipf",) if args.quick else inputs.DISTRIBUTIONS
     size, bank_rows = (33 + vocabulary % 251, 8) if args.quick else (vocabulary, None)
-    sources = {name: inputs.synthetic(name, size, bank_rows) for name in names}
-    yield from _sweep(sources, (4,) if args.quick else SHAPES[vocabulary], args.quick)
+    banks = [inputs.Bank(name, inputs.synthetic(name, size, bank_rows), torch.float32) for name in names]
+    # The largest input comes first, so that the arena is mapped once.
+    for rows, bank in itertools.product((4,) if args.quick else reversed(ROWS), banks):
+        rotation = _parts.rotation(bank, rows, arena, args.quick)
+        yield _trimmed(cell.measure(contenders, rotation, _QUICK_BUDGET if args.quick else _BUDGET, peaks=False))
 
 
-def real(args: argparse.Namespace) -> Iterator[Record]:
-    for name in () if args.quick else REAL_MODELS:
-        if (logits := _parts.real_logits(name)) is not None:
-            yield from _sweep({name: logits}, SHAPES[50_258], quick=False)
+def _trimmed(record: Record) -> Record:
+    """Keeps our draws, the fastest peer, and whatever went wrong."""
+    best = fastest(record, "peer")
+    kept = [one for one in record["results"] if one["kind"] == "ours" or one is best or "problem" in one]
+    return {**record, "results": [{key: one[key] for key in _KEPT_FIELDS if key in one} for one in kept]}
 
 
 PARTS: dict[str, _parts.Part] = {
     "headline": headline,
-    **{str(vocabulary): functools.partial(_synthetic, vocabulary) for vocabulary in SHAPES},
-    "real": real,
+    **{str(vocabulary): functools.partial(_sweep, vocabulary) for vocabulary in VOCABULARIES},
 }
 
 

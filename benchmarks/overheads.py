@@ -37,8 +37,7 @@ def _against_fastest(case: str, timed: dict[str, timing.Timing], target: Target 
         record = ratio(case, timed[fastest], timed[_OURS], "x faster", target)
     else:
         record = ratio(case, timed[_OURS], timed[fastest], "x the time", target)
-    spellings = {name: one.record() for name, one in others.items()}
-    return {**record, "basis": f"{record['basis']}; against {fastest}", "spellings": spellings}
+    return {**record, "basis": f"{record['basis']}; against {fastest}"}
 
 
 def _free_run(batch: int, length: int, vocabulary: int) -> tuple[Callable[[Tensor, Tensor], Tensor], Tensor, int]:
@@ -80,7 +79,7 @@ def _whole_run(
 ) -> Record:
     """The spellings first race on one block, as a slow one could take minutes over a whole run."""
     batch, length, vocabulary = shape
-    case = f"generate, {name}, B = {batch}, L = {length:,}, V = {vocabulary:,}"
+    case = f"generate, {name}, {list(shape)}"
     denoiser, x, mask_id = _free_run(*shape)
     ours = functools.partial(mk.generate, denoiser, x, mask_id=mask_id, **options)
     _check(case, functools.partial(_first_calls, ours))
@@ -89,8 +88,7 @@ def _whole_run(
     heats = race({key: _timer(functools.partial(loop, *short)) for key, loop in spellings.items()}, 0.1, args)
     fastest = min(heats, key=lambda key: heats[key].median)
     timers = {_OURS: _timer(ours), fastest: _timer(functools.partial(spellings[fastest], denoiser, x, mask_id))}
-    record = _against_fastest(case, race(timers, 2.5, args), target)
-    return {**record, "spellings": {key: one.record() for key, one in heats.items()}}
+    return _against_fastest(case, race(timers, 2.5, args), target)
 
 
 def _small_shapes(args: argparse.Namespace) -> list[tuple[int, int, int]]:
@@ -113,7 +111,7 @@ def first_hitting_runs(args: argparse.Namespace) -> Iterator[Record]:
 
 
 def confidence_runs(args: argparse.Namespace) -> Iterator[Record]:
-    name = f"confidence in blocks of {_BLOCK}"
+    name = "confidence"
     options = {"sampler": mk.Confidence(), "block_length": _BLOCK}
     spellings = _given(_bare.CONFIDENCE, block_length=_BLOCK)
     for shape in _small_shapes(args):
@@ -126,7 +124,7 @@ def adaptive_runs(args: argparse.Namespace) -> Iterator[Record]:
     options = {"sampler": mk.Confidence(threshold=_THRESHOLD), "block_length": _BLOCK, "temperature": 0.0}
     spellings = _given(_bare.ABOVE_THRESHOLD, block_length=_BLOCK, threshold=_THRESHOLD)
     for shape in ((1, 8 if args.quick else 1024, 64), _large_shape(128, args)):
-        yield _whole_run(f"a threshold of {_THRESHOLD} in blocks of {_BLOCK}", shape, options, spellings, None, args)
+        yield _whole_run(f"threshold {_THRESHOLD}", shape, options, spellings, None, args)
 
 
 def _one_call(
@@ -156,20 +154,21 @@ def small_calls(args: argparse.Namespace) -> Iterator[Record]:
     ours = functools.partial(mk.confidence_step, x, mask_id=64)
     feed = _repeated(inputs.varied(_BLOCK, 64)[None])
     spellings = _on(x, _bare.CONFIDENCE_STEP, mask_id=64)
-    yield _one_call(f"confidence_step on [1, {_BLOCK}, 64]", ours, spellings, feed, ("at most", 1.5), args)
+    yield _one_call(f"confidence_step, [1, {_BLOCK}, 64]", ours, spellings, feed, ("at most", 1.5), args)
 
     ours = functools.partial(mk.sample, temperature=0.8, seed=0)
     feed = _repeated(inputs.synthetic("zipf", 33, 1))
-    case = "sample on 1 x 33, with a temperature and a seed, against NumPy's float64 Gumbel"
+    case = "sample, [1, 33], against NumPy"
     yield _one_call(case, ours, _given(_bare.NUMPY_GUMBEL, temperature=0.8), feed, ("at most", 1.25), args)
 
 
 def ancestral_steps(args: argparse.Namespace) -> Iterator[Record]:
+    """The first of 64 steps."""
     for shape in ((8, 64, 64),) if args.quick else ((1, 1024, 64), (64, 1024, 64), (1, 1024, 50_258)):
         denoiser, x, mask_id = _free_run(*shape)
         step = {"t": 1.0, "s": 1 - 1 / 64, "mask_id": mask_id}
         ours = functools.partial(mk.ancestral_step, x, **step)
-        case = f"ancestral_step on {list(shape)}, the first of 64"
+        case = f"ancestral_step, {list(shape)}"
         yield _one_call(case, ours, _on(x, _bare.ANCESTRAL_STEP, **step), _repeated(denoiser(x, x)), None, args)
 
 

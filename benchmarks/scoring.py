@@ -42,11 +42,10 @@ def log_prob(args: argparse.Namespace) -> Iterator[Record]:
         }
         timed = race(timers, 1.0, args)
         case = f"log_prob, {rows:,} x {vocabulary:,}, {name}"
-        yield ratio(case, timed["forward"], timed["read"], "x amax on float32", ("at most", 2.5))
+        yield {**ratio(case, timed["forward"], timed["read"], "x amax on float32", ("at most", 2.5)), "dtype": name}
         case += ", with its gradient, against cross_entropy"
-        yield ratio(case, timed["theirs"], timed["ours"], "x faster", ("at least", 2))
+        yield {**ratio(case, timed["theirs"], timed["ours"], "x faster", ("at least", 2)), "dtype": name}
         own_peak, their_peak = (memory.peak(functools.partial(call, rotation.first), CPU)[1] for call in (ours, theirs))
         share = own_peak / their_peak if own_peak is not None and their_peak else None
-        yield row(
-            case, share, "x the peak memory", ("at most", 0.5), f"{report.size(own_peak)} / {report.size(their_peak)}"
-        )
+        basis = f"{report.size(own_peak)} / {report.size(their_peak)}"
+        yield {**row(case, share, "x the peak memory", ("at most", 0.5), basis), "dtype": name}

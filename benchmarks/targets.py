@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import functools
-import itertools
-import math
 import operator
 import os
 import sys
@@ -33,6 +31,7 @@ _DRAWS: dict[str, Callable[..., Tensor]] = {
     "top-p 0.9": functools.partial(mk.sample, top_p=0.9),
 }
 _MOST_READS = {"inverse CDF": 1.75, "Gumbel": 2.25, "scored": 2.5, "top-p 0.9": 5}
+_MOST_READS_ON_AVX2 = {"inverse CDF": 1.75, "Gumbel": 2.25, "top-p 0.9": 5}
 _METHODS = ("inverse CDF", "Gumbel")
 
 
@@ -45,10 +44,14 @@ def verdict(record: Record) -> str:
     return "met" if _RELATIONS[relation](record["value"], limit) else "MISSED"
 
 
+def _in_each_dtype(args: argparse.Namespace) -> dict[str, inputs.Rotation]:
+    return {name: zipf(*usual_shape(args), args.quick, getattr(torch, name)) for name in ("float32", "bfloat16")}
+
+
 def draws(args: argparse.Namespace) -> Iterator[Record]:
     rows, vocabulary = usual_shape(args)
     shape = f"{rows:,} x {vocabulary:,}"
-    rotations = {name: zipf(rows, vocabulary, args.quick, getattr(torch, name)) for name in ("float32", "bfloat16")}
+    rotations = _in_each_dtype(args)
     others: dict[str, Callable[[Tensor], Tensor]] = {
         "read": peers.yardsticks(CPU)[0].function,
         "usual": peers.gumbel_float32,
@@ -89,11 +92,15 @@ def step(args: argparse.Namespace) -> Iterator[Record]:
 def scaling(args: argparse.Namespace) -> Iterator[Record]:
     rows, vocabulary = usual_shape(args)
     base = zipf(rows, vocabulary, args.quick)
+    methods = {name: _DRAWS[name] for name in _METHODS}
+    if "avx2" in _compiled_backend().native.instruction_sets()[1:]:
+        on_avx2 = functools.partial(_on_kernels, Cpu("avx2"))
+        methods |= {f"{name}, avx2 kernels": functools.partial(on_avx2, _DRAWS[name]) for name in _METHODS}
     for grown, shape in {"rows": (10 * rows, vocabulary), "vocabulary": (rows, 10 * vocabulary)}.items():
         large = zipf(*shape, args.quick)
-        timers = {f"{name}, base": checked(_DRAWS[name], base) for name in _METHODS}
-        timed = race(timers | {name: checked(_DRAWS[name], large) for name in _METHODS}, 0.7, args)
-        for name in _METHODS:
+        timers = {f"{name}, base": checked(draw, base) for name, draw in methods.items()}
+        timed = race(timers | {name: checked(draw, large) for name, draw in methods.items()}, 0.7, args)
+        for name in methods:
             case = f"ten times the {grown}, {name}"
             yield ratio(case, timed[name], timed[f"{name}, base"], "x the time", ("at most", 11))
         # Allowed: 64 bytes for each row, and for each thread a row of float64 values and weights.
@@ -186,36 +193,28 @@ def _on_kernels(kernels: Cpu, draw: Callable[..., Tensor], logits: Tensor, **opt
 
 
 def instruction_sets(args: argparse.Namespace) -> Iterator[Record]:
-    rotation = zipf(*usual_shape(args), args.quick)
-    timers = {
-        f"{kernels} kernels, {name}": checked(functools.partial(_on_kernels, Cpu(kernels), draw), rotation)
+    """`torch.amax` uses the widest instructions throughout."""
+    rotations = _in_each_dtype(args)
+    cases = {
+        f"{kernels} kernels, {name}, {dtype}": (kernels, name, dtype)
         for kernels in _compiled_backend().native.instruction_sets()
-        for name, draw in _DRAWS.items()
+        for dtype in rotations
+        for name in _DRAWS
     }
-    timed = race({**timers, "read": timing.timer(peers.yardsticks(CPU)[0].function, rotation.take, CPU)}, 0.4, args)
-    for case in timers:
-        yield ratio(case, timed[case], timed["read"], "x amax on float32")
-
-
-def redone(args: argparse.Namespace) -> Iterator[Record]:
-    backend, wanted = _compiled_backend(), 16 if args.quick else 8192
-    banks = (
-        (name, inputs.synthetic(name, vocabulary, 8))
-        for vocabulary in ((257,) if args.quick else grid.SHAPES)
-        for name in inputs.DISTRIBUTIONS
-    )
-    real = ((name, _parts.real_logits(name)) for name in (() if args.quick else grid.REAL_MODELS))
-    for name, logits in itertools.chain(banks, real):
-        if logits is not None:
-            rows = mk.sample(logits.expand(math.ceil(wanted / len(logits)), -1, -1), seed=0).numel()
-            case, basis = f"{name}, V = {logits.shape[1]:,}", f"{backend.rows_redone:,} of {rows:,} rows"
-            record = row(case, 100 * backend.rows_redone / rows, "% redone in float64", basis=basis)
-            yield {**record, "logits": name, "vocab": logits.shape[1]}
+    timers = {
+        case: checked(functools.partial(_on_kernels, Cpu(kernels), _DRAWS[name]), rotations[dtype])
+        for case, (kernels, name, dtype) in cases.items()
+    }
+    timers["read"] = timing.timer(peers.yardsticks(CPU)[0].function, rotations["float32"].take, CPU)
+    timed = race(timers, 0.6, args)
+    for case, (kernels, name, dtype) in cases.items():
+        target = ("at most", _MOST_READS_ON_AVX2[name]) if kernels == "avx2" and name in _MOST_READS_ON_AVX2 else None
+        record = ratio(case, timed[case], timed["read"], "x amax on float32", target)
+        yield {**record, "kernels": kernels, "draw": name, "dtype": dtype}
 
 
 PARTS: dict[str, _parts.Part] = {
-    part.__name__: part
-    for part in (draws, scoring.log_prob, step, scaling, threads, generate, instruction_sets, redone)
+    part.__name__: part for part in (draws, scoring.log_prob, step, scaling, threads, generate, instruction_sets)
 } | overheads.PARTS
 
 
@@ -240,16 +239,11 @@ def from_other_results(folder: Path) -> list[Record]:
     return found
 
 
-def columns(record: Record) -> list[str]:
-    """The case, the measured value, the target, the verdict, and what the value came from."""
+def _line(record: Record) -> str:
     value = "" if record["value"] is None else f"{report.figure(record['value'])} {record['unit']}"
     target = "{} {:g}".format(*record["target"]) if record["target"] else ""
-    return [record["case"], value, target, verdict(record), record["basis"]]
-
-
-def _line(record: Record) -> str:
-    case, value, target, outcome, basis = columns(record)
-    return report.printable(f"{outcome:12} {case}: {'; '.join(filter(None, (value, target, basis)))}")
+    details = "; ".join(filter(None, (value, target, record["basis"])))
+    return report.printable(f"{verdict(record):12} {record['case']}: {details}")
 
 
 def main(argv: list[str] | None = None) -> None:

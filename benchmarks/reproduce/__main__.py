@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import mdm_kernels as mk
+from benchmarks import _parts
 from benchmarks.reproduce import arms, figures, single_step
 from mdm_kernels import _files
 from mdm_kernels.analysis._sweep import Record, Sweep
@@ -37,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         with _files.exclusive(args.out / "samples.json", "--out"), _files.exclusive(path, "--out, without --publish"):
             results = _measure(args)
-            _files.write_json(path, results)
+            _parts.write_json(path, results)
             figures.draw_all(results, folder)
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"reproduce: error: {error}")

@@ -60,7 +60,7 @@ def run(sweep: Sweep, plan: dict[Arm, int], model: TextModel, scorer: Scorer, le
 
 
 def summary(point: Record) -> Record:
-    """A point without its samples, but for the first."""
+    """A point without its samples."""
     samples = point["samples"]
     share = _estimates.mean([sample["rare_share"] for sample in samples])
     return {
@@ -68,7 +68,6 @@ def summary(point: Record) -> Record:
         **_sweep.summary(samples),
         "rare_share": _sweep.interval(share._replace(low=max(share.low, 0.0))),
         "cpu_seconds": sum(sample["cpu_seconds"] for sample in samples),
-        "first_text": samples[0]["text"],
     }
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import mdm_kernels as mk
-from mdm_kernels import _files
+from benchmarks import _parts
 
 
 def gumbel(probs: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def main() -> int:
         results.append({"sampler": name, "right": case.right, "passed": report.passed, "failed_probes": failed})
         verdict = "passed" if report.passed else f"failed {', '.join(failed)}"
         print(f"{name}: {verdict} in {report.seconds:.1f} s", flush=True)
-    _files.write_json(out, {"version": 1, "torch": torch.__version__, "budget": 1, "seed": 0, "cases": results})
+    _parts.write_json(out, {"version": 1, "torch": torch.__version__, "budget": 1, "seed": 0, "cases": results})
     return int(any(result["passed"] != result["right"] for result in results))
 
 

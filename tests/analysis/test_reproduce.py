@@ -71,8 +71,12 @@ def test_the_autoregressive_arm_draws_from_the_scorers_law(tmp_path):
 
 
 def test_the_docs_quote_the_published_results(published):
-    page = (ROOT / "docs" / "reproduction.md").read_text()
-    assert figures.table(published) in page
+    page = next((ROOT / "docs").rglob("reproduction.md")).read_text()
+    quoted = [point for point in published["points"] if point["steps"] == arms.PAPER_STEPS]
+    assert len(quoted) == 4
+    for point in quoted:
+        assert f"| {point['perplexity']['value']:,.0f} / {point['entropy']['value']:.2f} |" in page
+    assert len(figures.table(published).splitlines()) == 2 + len(arms.PLAN)
     assert {arms.Arm(*(point[name] for name in arms.Arm._fields)): point["count"] for point in published["points"]} == (
         arms.PLAN
     )

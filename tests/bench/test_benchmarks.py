@@ -1,5 +1,6 @@
 """The commands in benchmarks/, at tiny sizes."""
 
+import json
 import shutil
 
 import pytest
@@ -85,28 +86,58 @@ def test_parts_are_saved_as_they_go_and_rerun_alone(tmp_path, monkeypatch):
         run({"a": interrupted}, "--quick")
 
 
+def test_results_keep_a_record_on_a_line_and_each_machine_once(tmp_path):
+    found = [{"value": 1, "seconds": [0.5, 0.25]}, {"value": {"nested": [{"a": None}]}}]
+    _parts.run("trial", dict.fromkeys("ab", lambda args: found), str, ["--quick", "--out", str(tmp_path)])
+    text = (tmp_path / "trial.json").read_text()
+    assert text.count('"processor"') == 1 and all(text.count(json.dumps(record)) == 2 for record in found)
+    parts = _parts.load(tmp_path, "trial")
+    assert _parts.records(parts) == 2 * found and parts["b"]["machine"]["threads"] == torch.get_num_threads()
+
+    (tmp_path / "older.json").write_text(json.dumps({"format": "mdm-kernels-bench", "version": 1, "parts": parts}))
+    assert _parts.load(tmp_path, "older") == parts
+
+
+@pytest.mark.parametrize("page", report.PAGES)
+def test_the_pages_show_the_stored_results(page):
+    text = report.find(_parts.ROOT / "docs", page).read_text()
+    assert report.filled(text, page, _parts.RESULTS) == text, "run python -m benchmarks.report"
+    assert text.count("<!-- results:") == len(report.PAGES[page]) + 1 and "trial run" not in text
+
+
+def test_a_part_that_was_cut_short_is_not_shown(tmp_path):
+    parts = _parts.load(_parts.RESULTS, "caches")
+    parts["mdlm"]["complete"] = False
+    _parts.save(tmp_path, "caches", parts)
+    text = report.filled(report.find(_parts.ROOT / "docs", "caches.md").read_text(), "caches.md", tmp_path)
+    assert "Not measured" in text and "M parameters" not in text
+
+
 @needs_kernels
 def test_the_commands_fill_every_table_and_leave_the_prose_alone(tmp_path, capsys):
     threads, docs = torch.get_num_threads(), tmp_path / "docs"
-    docs.mkdir()
-    page = shutil.copy(_parts.ROOT / "docs" / "performance.md", docs / "performance.md")
+    (docs / "guides").mkdir(parents=True)
+    for name in report.PAGES:
+        shutil.copy(report.find(_parts.ROOT / "docs", name), docs / "guides")
+    page = docs / "guides" / "performance.md"
     before, where = page.read_text(), ["--results", str(tmp_path), "--docs", str(docs)]
     with pytest.raises(SystemExit, match="holds no results"):
         report.main(where)
-    grid.main(["--quick", "--out", str(tmp_path), "--only", "headline", "33", "real"])
-    for command in (end_to_end, targets):
+    for command in (grid, end_to_end, targets):
         command.main(["--quick", "--out", str(tmp_path)])
-    assert "not measured" not in capsys.readouterr().out.rpartition("redone in float64")[2]
+    assert "not measured" not in capsys.readouterr().out.rpartition("baseline kernels")[2]
     assert torch.get_num_threads() == threads and "draw" not in vars(_registry.load("cpu"))
 
+    shutil.copy(_parts.RESULTS / "lookahead.json", tmp_path)
     report.main(where)
     after = page.read_text()
-    assert after.count("Not measured") == 1 and "is a trial run" in after  # Real logits need a download.
-    assert report.filled(after, tmp_path) == after
-    assert report.filled(after, docs) == report.filled(before, docs)
-    assert sorted(path.name for path in (docs / "figures").iterdir()) == ["end_to_end.png", "grid.png", "headline.png"]
+    assert "Not measured" not in after and "is a trial run" in after
+    assert "share of memory" in (docs / "guides" / "scoring.md").read_text()
+    assert report.filled(after, page.name, tmp_path) == after
+    assert report.filled(after, page.name, docs) == report.filled(before, page.name, docs)
+    assert {path.name for path in (docs / "figures").iterdir()} == set(report.PLOTS)
     with pytest.raises(ValueError, match="lacks the markers"):  # Or the prose up to the next marker would be lost.
-        report.filled(after.replace("<!-- end -->", "", 1), tmp_path)
+        report.filled(after.replace("<!-- end -->", "", 1), page.name, tmp_path)
 
 
 def test_the_demo_writes_text_and_names_its_backend(capsys):

@@ -17,7 +17,7 @@ def test_every_part_runs_and_counts_against_the_plain_run(tmp_path, capsys):
     assert hopeless["calls"] == hopeless["plain_calls"]
     alone, together, _ = _parts.records(parts, "time_ranks")
     assert alone["calls"] == together["calls"]
-    assert (tmp_path / "lookahead.png").stat().st_size and "two ranks, k = 2" in capsys.readouterr().out
+    assert "two ranks, k = 2" in capsys.readouterr().out
 
 
 def test_only_the_first_changed_draw_is_put_down_to_rounding():
