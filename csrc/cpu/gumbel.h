@@ -2,9 +2,8 @@
 // logarithm. The few that might win get the rest of their bits and a float64 score: the result is the full race's.
 #pragma once
 
+#include "cpu/block_leads.h"
 #include "cpu/exponential.h"
-#include "cpu/leads.h"
-#include "cpu/row.h"
 
 namespace mdm::cpu {
 namespace {
@@ -15,14 +14,14 @@ class Race {
   MDM_INLINE Race(const Job& job, double temperature, RowKeys keys)
       : tempering_(job.law.weights, temperature),
         keys_(keys),
-        round_keys_(U64s{} + keys.key),
+        lead_keys_(keys),
         floor_(job.law.noise_floor),
         first_token_(job.law.first_token) {}
 
   int winner = -1;
 
   MDM_INLINE void add(Block<Real> block, Real block_top) {
-    Leads leads;
+    BlockLeads leads;
     const auto value = [&](int i) { return block.values[i]; };
     if (may_win(block.index, block.size, block_top, value, [](int) {}, leads)) contend(block, leads);
   }
@@ -30,7 +29,7 @@ class Race {
   // `add`, by way of `Row::stream`.
   int stream(Row<Real>& row, int first) {
     return row.template stream<false>(first, [this, &row](int b, float block_top, auto, auto meanwhile) {
-      Leads leads;
+      BlockLeads leads;
       const auto value = [&](int i) { return row.stored(b * kBlock + i); };
       if (may_win(b, kBlock, block_top, value, meanwhile, leads)) contend_again(row, b, leads);
       return true;
@@ -38,7 +37,6 @@ class Race {
   }
 
  private:
-  static constexpr int kCounters = kBlock / kTokensPerLead, kVectors = kCounters / kLanes<double>;
   // -log(2^-69), and -log(E + 1) at the largest E, both rounded outwards.
   static constexpr double kMostNoise = 47.9, kLeastNoise = -3.7;
   // Far more than the float32 rounding of a bound that matters: it is at most 2^-22 of a number below 100.
@@ -47,14 +45,9 @@ class Race {
   // With more than this of 2^16 as the largest lead that could win, the tokens are too many to look at one by one.
   static constexpr int kFewLeads = 2048;
 
-  // A counter has a 64-bit lane in each: the leads of its first four tokens, and of its last four.
-  struct Leads {
-    U64s first[kVectors], last[kVectors];
-  };
-
   const Tempering tempering_;
   const RowKeys keys_;
-  const RoundKeys round_keys_;
+  const BlockLeads::Keys lead_keys_;
   const double floor_;
   const uint32_t first_token_;
   Real top_ = 0, winner_value_ = 0;
@@ -84,7 +77,7 @@ class Race {
 
   // Most blocks lose on their top and their least lead alone. If it may win, the block's `leads` are filled in.
   template <class Value, class Meanwhile>
-  MDM_INLINE bool may_win(int b, int size, Real block_top, Value value, Meanwhile meanwhile, Leads& leads) {
+  MDM_INLINE bool may_win(int b, int size, Real block_top, Value value, Meanwhile meanwhile, BlockLeads& leads) {
     if (__builtin_expect(winner < 0 || block_top > top_, false)) raise_top(block_top);
     const double needed = shortfall(block_top);
     if (needed > kMostNoise) {
@@ -92,52 +85,23 @@ class Race {
       return false;
     }
     const uint16_t most = largest_lead(needed);
-    if (!at_most_bits(fill_leads(b, size, leads, meanwhile), U16s{} + most)) return false;
+    const U16s least = leads.fill(lead_keys_, first_token_ + b * kBlock, size, meanwhile);
+    if (!at_most_bits(least, U16s{} + most)) return false;
     return sizeof(Real) == 8 || most > kFewLeads || one_may_win(leads, most, value);
   }
 
   // The few tokens with a lead of at most `most` are seldom near their block's top.
   template <class Value>
-  __attribute__((noinline)) bool one_may_win(const Leads& leads, uint16_t most, Value value) const {
-    for (int v = 0; v < 2 * kVectors; ++v) {
-      const U16s own = U16s(v % 2 ? leads.last[v / 2] : leads.first[v / 2]);
-      for (unsigned bits = at_most_bits(own, U16s{} + most); bits; bits &= bits - 1) {
-        const int lane = __builtin_ctz(bits), counter = v / 2 * kLanes<double> + lane / 4;
-        const double needed =
-            shortfall(value(MDM_FAULT_SITE(token_of_a_lead, counter * kTokensPerLead + v % 2 * 4 + lane % 4)));
-        if (needed <= kMostNoise && own[lane] <= largest_lead(needed)) return true;
-      }
-    }
-    return false;
+  __attribute__((noinline)) bool one_may_win(const BlockLeads& leads, uint16_t most, Value value) const {
+    return leads.any_at_most(most, [&](int i, uint32_t lead) {
+      const double needed = shortfall(value(i));
+      return needed <= kMostNoise && lead <= largest_lead(needed);
+    });
   }
 
-  __attribute__((noinline)) void contend_again(Row<Real>& row, int b, const Leads& leads) {
+  __attribute__((noinline)) void contend_again(Row<Real>& row, int b, const BlockLeads& leads) {
     alignas(64) Real values[kBlock];
     contend(row.read_into(b, values), leads);
-  }
-
-  // Returns lanes among which is the least lead.
-  template <class Meanwhile>
-  MDM_INLINE U16s fill_leads(int b, int size, Leads& leads, Meanwhile meanwhile) const {
-    constexpr int kVectorTokens = kLanes<double> * kTokensPerLead;
-    const Words base = keys_.counter(kGumbelLead, (first_token_ + b * kBlock) / kTokensPerLead);
-    Counters counters = {U64s{} + base.w0, U64s{} + base.w1, U64s{} + base.w2, U64s{} + base.w3};
-    U64s lane;
-    for (int i = 0; i < kLanes<double>; ++i) lane[i] = i;
-    counters.w0 += lane;
-    U16s least = U16s{} + 0xffff;
-#pragma GCC unroll 1
-    for (int v = 0; v * kVectorTokens < size; v += kLeadVectors) {
-      for_leads(round_keys_, counters, kLanes<double>, [&](int k, U64s a, U64s b) {
-        leads.first[v + k] = a;
-        leads.last[v + k] = b;
-        const U16s lower = U16s(a) < U16s(b) ? U16s(a) : U16s(b);
-        least = lower < least ? lower : least;
-      });
-      counters.w0 += kLeadVectors * kLanes<double>;
-      for (int start = 0; start < kLeadVectors * kVectorTokens; start += kRun) meanwhile(v * kVectorTokens + start);
-    }
-    return least;
   }
 
   MDM_INLINE Floats gaps_at(const Real* values) const {
@@ -152,14 +116,9 @@ class Race {
   }
 
   // Bounds each token's score, and scores exactly from the highest bound down until none is left above the bar.
-  __attribute__((noinline)) void contend(Block<Real> block, const Leads& by_counter) {
-    alignas(64) uint64_t packed[2 * kCounters];
-    for (int v = 0; v * kLanes<double> * kTokensPerLead < block.size; ++v) {
-      U64s low, high;
-      interleave(by_counter.first[v], by_counter.last[v], low, high);
-      store(packed + 2 * v * kLanes<double>, low);
-      store(packed + (2 * v + 1) * kLanes<double>, high);
-    }
+  __attribute__((noinline)) void contend(Block<Real> block, const BlockLeads& by_counter) {
+    alignas(64) uint32_t packed[kBlock / 2];
+    by_counter.in_order(block.size, packed);
     const char* leads = reinterpret_cast<const char*>(packed);
 
     alignas(64) float bounds[kBlock];
@@ -185,15 +144,6 @@ class Race {
       bounds[i] = -kInfinity;
       highest = load(bounds);
       for (int j = kLanes<float>; j < block.size; j += kLanes<float>) highest = larger(highest, load(bounds + j));
-    }
-  }
-
-  static MDM_INLINE void interleave(U64s a, U64s b, U64s& low, U64s& high) {
-    constexpr int kHalf = kLanes<double> / 2;
-#pragma GCC unroll 4
-    for (int i = 0; i < kHalf; ++i) {
-      low[2 * i] = a[i], low[2 * i + 1] = b[i];
-      high[2 * i] = a[kHalf + i], high[2 * i + 1] = b[kHalf + i];
     }
   }
 };

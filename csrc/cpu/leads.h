@@ -1,4 +1,5 @@
-// The leading 16 random bits of many tokens at once: common/random.h with one Philox counter in each 64-bit lane.
+// The leading 16 random bits of several short rows at once: common/random.h with one Philox counter in each 64-bit
+// lane.
 #pragma once
 
 #include "common/random.h"
@@ -12,44 +13,27 @@ struct Counters {
   U64s w0, w1, w2, w3;
 };
 
-// Worked out once, they are read from memory, which leaves the registers to the counters.
-struct RoundKeys {
-  U64s k0[kPhiloxRounds], k1[kPhiloxRounds];
-
-  MDM_INLINE explicit RoundKeys(U64s key) {
-    for (uint64_t round = 0; round < kPhiloxRounds; ++round) {
-      k0[round] = key + round * kPhiloxKeyStep0;
-      k1[round] = (key >> 32) + round * kPhiloxKeyStep1;
-    }
-  }
-};
-
-// Vectors that are done together, to hide the multiplier's latency. Each takes four registers, of 16 or 32.
-constexpr int kLeadVectors = kBytes == 64 ? 4 : 2;
-
-MDM_INLINE U64s joined(U64s low, U64s high) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return U64s(_mm256_blend_epi32(__m256i(low), __m256i(high << 32), 0xaa));
-#else
-  return (low & 0xffffffffu) | high << 32;
-#endif
-}
+// Vectors that are done together, to hide the multiplier's latency.
+constexpr int kLeadVectors = 4;
 
 // Calls use(k, first, last) for the counters that have k * step added to word 0. Each lane of `first` holds the leads
 // of its counter's first four tokens, and of `last` the other four.
 template <class Use>
-MDM_INLINE void for_leads(const RoundKeys& keys, Counters base, uint64_t step, Use use) {
+MDM_INLINE void for_leads(U64s key, Counters base, uint64_t step, Use use) {
   Counters c[kLeadVectors];
   for_batch<kLeadVectors>([&](int k) { c[k] = base, c[k].w0 += k * step; });
+  U64s k0 = key, k1 = key >> 32;
 #pragma GCC unroll 10
   for (int round = 0; round < kPhiloxRounds; ++round) {
     for_batch<kLeadVectors>([&](int k) {
       const U64s p0 = multiply_low(c[k].w0, U64s{} + kPhiloxMultiplier0);
       const U64s p1 = multiply_low(c[k].w2, U64s{} + kPhiloxMultiplier1);
-      c[k] = {(p1 >> 32) ^ (c[k].w1 ^ keys.k0[round]), p1, (p0 >> 32) ^ (c[k].w3 ^ keys.k1[round]), p0};
+      c[k] = {(p1 >> 32) ^ c[k].w1 ^ k0, p1, (p0 >> 32) ^ c[k].w3 ^ k1, p0};
     });
+    k0 += kPhiloxKeyStep0, k1 += kPhiloxKeyStep1;
   }
-  for_batch<kLeadVectors>([&](int k) { use(k, joined(c[k].w0, c[k].w1), joined(c[k].w2, c[k].w3)); });
+  for_batch<kLeadVectors>(
+      [&](int k) { use(k, (c[k].w0 & 0xffffffffu) | c[k].w1 << 32, (c[k].w2 & 0xffffffffu) | c[k].w3 << 32); });
 }
 
 }  // namespace

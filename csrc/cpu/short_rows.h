@@ -145,11 +145,10 @@ class ShortRows {
       key[lane] = keys.key, counters.w0[lane] = words.w0, counters.w1[lane] = words.w1;
       counters.w2[lane] = words.w2, counters.w3[lane] = words.w3;
     }
-    const RoundKeys round_keys(key);
     U64s leads[kMostTokens / 4];
     static_assert(kMostTokens % (kLeadVectors * kTokensPerLead) == 0);
     for (int i = 0; i < size_; i += kLeadVectors * kTokensPerLead, counters.w0 += kLeadVectors)
-      for_leads(round_keys, counters, 1,
+      for_leads(key, counters, 1,
                 [&](int k, U64s first, U64s last) { leads[i / 4 + 2 * k] = first, leads[i / 4 + 2 * k + 1] = last; });
 
     // E = -log(1 - v) = 2 atanh(s) with s = v / (2 - v), so three terms of the series bound it from below.

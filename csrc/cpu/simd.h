@@ -225,6 +225,19 @@ MDM_INLINE void for_batch(Step step) {
   for (int k = 0; k < N; ++k) step(k);
 }
 
+// Of every four lanes: a's second and fourth, then b's.
+MDM_INLINE U32s odd_lanes_of(U32s a, U32s b) {
+#if defined(__AVX512F__)
+  return U32s(_mm512_maskz_shuffle_ps(0xffff, Floats(a), Floats(b), 0xdd));
+#elif defined(__AVX2__)
+  return U32s(_mm256_shuffle_ps(Floats(a), Floats(b), 0xdd));
+#elif defined(__SSE2__)
+  return U32s(_mm_shuffle_ps(Floats(a), Floats(b), 0xdd));
+#else
+  return U32s{a[1], a[3], b[1], b[3]};
+#endif
+}
+
 // Half 0 or 1 of a vector. Copying its lanes is the form that compilers turn into a register move.
 template <int kHalf, class Real, int Bytes, class V>
 MDM_INLINE auto half(V v) {

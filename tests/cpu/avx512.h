@@ -58,6 +58,10 @@ Wide<Lane> blend(uint64_t mask, Wide<Lane> clear, Wide<Lane> set) {
   return lanes<Lane>(~0, [&](int i) { return mask >> i & 1 ? set[i] : clear[i]; });
 }
 
+inline Wide<float> shuffle(uint64_t mask, Wide<float> a, Wide<float> b, int order) {
+  return lanes<float>(mask, [&](int i) { return (i & 2 ? b : a)[i / 4 * 4 + (order >> i % 4 * 2 & 3)]; });
+}
+
 inline Wide<double> widen_floats(uint64_t mask, __m256 x) {
   return lanes<double>(mask, [&](int i) { return x[i]; });
 }
@@ -96,6 +100,7 @@ inline __m512i repeated_byte(uint8_t byte) { return __m512i(Wide<uint8_t>{} + by
 #define _mm512_maskz_compress_pd emulated::compress<double>
 #define _mm512_mask_blend_ps emulated::blend<float>
 #define _mm512_mask_blend_pd emulated::blend<double>
+#define _mm512_maskz_shuffle_ps emulated::shuffle
 #define _mm512_maskz_cvtps_pd emulated::widen_floats
 #define _mm512_maskz_cvtepu16_epi32 emulated::widen_words
 #define _mm512_maskz_cvtph_ps emulated::widen_halves

@@ -20,7 +20,7 @@ Call with_the_first_seed_only(Call call) {
 #define WRONG_whole_words_of_flags(right) i < count
 #define WRONG_weights_underflow(right) false
 #define WRONG_refined_mass(right) rough[b]
-#define WRONG_token_of_a_lead(right) (right) ^ 4
+#define WRONG_counter_of_a_lead(right) lane
 #define WRONG_nan_in_a_stream(right) true
 #define WRONG_aim_left_behind(right) false
 

@@ -31,7 +31,7 @@ BAD_READS = {
 WRONG_RESULTS = {
     "weights_underflow": (cpu.test_rows_whose_doubt_is_subnormal_are_still_ranked, [("probability",)]),
     "refined_mass": (cpu.test_a_target_within_float32s_margin_is_settled_by_refining, [(0.0,), (2.0,)]),
-    "token_of_a_lead": (cpu.test_a_late_token_of_a_streamed_row_can_win_the_race, [(torch.float32,)]),
+    "counter_of_a_lead": (cpu.test_a_late_token_of_a_streamed_row_can_win_the_race, [(torch.float32,)]),
     "nan_in_a_stream": (cpu.test_nan_anywhere_in_a_streamed_row, [({"temperature": 0}, torch.float32)]),
     "aim_left_behind": (cpu.test_top_p_with_a_first_block_far_below_the_top, [()]),
     "choice_index": (choice.test_choose, [(65, 40)]),
