@@ -102,7 +102,8 @@ int invert_cdf(Row<Real>& row, Masses<Real>& masses, double u) {
     if (sizeof(Real) == 8) return found.token;
     const double doubt = margin(rough, row.blocks, found.token / kBlock, u);
     if (found.clearance > doubt) return found.token;
-    if (refinements == kMostRefinements) return kUncertain;
+    const bool is_hopeless = found.clearance + doubt <= 0;
+    if (is_hopeless || refinements == kMostRefinements) return kUncertain;
     if (refinements == 0) memcpy(masses.spare(), masses.mass, Scratch::padded(row.blocks) * sizeof(double));
     rough = masses.spare();
     // Better masses move the target a little, so it aims past what would just do.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, devices, invalid, options
@@ -78,17 +79,17 @@ def _log_prob_gradient(
     given = tokens.reshape(-1)
     temperature = _temperatures(settings, tokens)
     is_curved = (row.given_logprob > -math.inf) & (temperature > 0)
-    scale = upstream.reshape(-1).double() / temperature
+    slope = upstream.reshape(-1).double()
 
     top = _logits_of(settings, logits, row.argmax)
     top_logprob = row.logprob + (top - _logits_of(settings, logits, row.token)) / temperature
     in_float64 = logits.dtype == torch.float64 or settings.bias is not None
     cutoff = row.cutoff if in_float64 else _rounded_up_to_float32(row.cutoff)
-    curves = Curves(top, -scale * top_logprob.exp(), cutoff.contiguous())
+    curves = Curves(top, -slope * top_logprob.exp() / temperature, cutoff.contiguous())
     gradient = Drawer(backend, settings, logits).weigh(rows_in(logits, is_curved), curves)
 
     # 1 - p would cancel if it were formed from the weight. An invalid row must not pass for a flat one.
-    at_given = torch.where(is_curved, -scale * row.given_logprob.expm1(), 0.0)
+    at_given = torch.where(is_curved, -slope * row.given_logprob.expm1() / temperature, 0.0)
     at_given = at_given.masked_fill(row.given_logprob.isnan() & (given >= 0), math.nan)
     # Not `scatter_`, which on the CPU makes a float32 copy of a 16-bit tensor.
     numbers = torch.arange(len(given), device=given.device)
@@ -145,6 +146,13 @@ def _check_tokens(tokens: Tensor, where: Tensor | None, vocabulary: int) -> None
         )
 
 
+def is_transformed(logits: Tensor) -> bool:
+    """Whether it is under torch.func or forward-mode differentiation, which an op's own derivative does not serve."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._functorch.is_functorch_wrapped_tensor(logits) or forward_ad.unpack_dual(logits).tangent is not None
+
+
 def _check_options(draw: DrawOptions) -> None:
     if draw.get("gumbel_cap") is not None:
         raise ValueError("log_prob scores the exact law, so it contradicts gumbel_cap: see mdm_kernels.analysis")
@@ -175,6 +183,8 @@ def log_prob(logits: Tensor, tokens: Tensor, *, where: Tensor | None = None, **d
     tokens = checks.shaped("tokens", checks.integers("tokens", tokens, logits.device), leading)
     if where is not None:
         checks.flags("where", where, leading, logits.device)
+    if is_transformed(logits):
+        raise ValueError("log_prob has gradients in reverse mode, outside torch.func only: use log_softmax here")
     _check_options(draw)
     settings = options.resolve({**draw, "seed": 0, "offset": 0, "generator": None}, leading, logits.device)
     return _log_prob(settings, logits, tokens, where)[0]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mdm_kernels import _files
 from mdm_kernels._core import checks
 from mdm_kernels._generate import Generation, generate
-from mdm_kernels._ops.log_prob import log_prob
+from mdm_kernels._ops.log_prob import is_transformed, log_prob
 from mdm_kernels.models import _checkpoint, _config, _layers, _losses, _memory
 from mdm_kernels.models._config import MDMConfig, config_from_json, config_to_json
 from mdm_kernels.models._kv_cache import ApproximateCache, BlockCausalCache, KeyValueCache, Stretch
@@ -42,6 +42,15 @@ def _warn_of_length(limit: int) -> None:
         "It runs, but a model is not trained for such lengths and its results may be poor",
         stacklevel=4,
     )
+
+
+def _cross_entropy(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Without the mask, which is the last column."""
+    if is_transformed(logits):
+        wide = logits[:, :-1].to(torch.promote_types(logits.dtype, torch.float32))
+        return nn.functional.cross_entropy(wide, tokens, reduction="none")
+    # Unchecked, so that a run that diverges gets a loss of NaN, which its trainer knows how to handle.
+    return -log_prob(logits, tokens, exclude=(logits.shape[-1] - 1,), check=False)
 
 
 class MDM(nn.Module):
@@ -145,8 +154,7 @@ class MDM(nn.Module):
         masked = masked.to(x.device)
         weight = weight.clamp(max=max_weight).float().to(x.device)
         logits = self._logits_of_masked(x, masked, self._sigma(x, t))
-        # Unchecked, so that a run that diverges gets a loss of NaN, which its trainer knows how to handle.
-        nats = -log_prob(logits, x[masked], exclude=(self.mask_id,), check=False)
+        nats = _cross_entropy(logits, x[masked].long())
         nats = nats.new_zeros(x.shape).masked_scatter(masked, nats)
         total = nats.sum(1) * weight if size is None else (nats * weight).sum(1)
         return total / real.sum(1).clamp(min=1)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import mdm_kernels as mk
 from tests.conformance.test_log_prob import with_gradient
@@ -85,6 +86,30 @@ def test_no_rows_and_an_empty_where():
     assert (result.shape, gradient.shape) == ((0,), (0, 5))
     result, gradient = with_gradient(LOGITS, TOKENS - 100, torch.ones(2, 3), where=TOKENS < 0)
     assert not result.any() and not gradient.any()
+
+
+def test_a_certain_token_at_a_subnormal_temperature_has_no_gradient():
+    _, gradient = with_gradient(torch.tensor([1.0, 0, -1]), torch.tensor(0), torch.ones(()), temperature=1e-310)
+    assert not gradient.any()
+
+
+def test_a_derivative_that_it_cannot_give_is_refused():
+    with pytest.raises(ValueError, match="reverse mode"):
+        torch.func.grad(lambda logits: mk.log_prob(logits, TOKENS).sum())(LOGITS)
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="reverse mode"):
+        mk.log_prob(forward_ad.make_dual(LOGITS, LOGITS), TOKENS)
+
+
+def test_the_models_loss_has_the_same_gradient_under_torch_func():
+    model = mk.models.load().denoiser
+    model.forward = lambda x: model.loss(x, generator=rng()).sum()
+    weights = {name: value.clone().requires_grad_() for name, value in model.named_parameters()}
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, TOKENS)
+
+    by_autograd = torch.autograd.grad(loss(weights), list(weights.values()))
+    torch.testing.assert_close(list(torch.func.grad(loss)(weights).values()), list(by_autograd), rtol=1e-3, atol=1e-5)
 
 
 def test_a_single_row():
