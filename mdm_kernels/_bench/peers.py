@@ -14,6 +14,7 @@ from torch import Tensor
 import mdm_kernels as mk
 
 READ, COPY = "torch.amax, one read", "device copy"
+_CHUNK_LOGITS = 2**19
 
 
 class Contender(NamedTuple):
@@ -61,6 +62,11 @@ def cumsum_float32(logits: Tensor) -> Tensor:
 
 def cumsum_float64(logits: Tensor) -> Tensor:
     return search(logits.softmax(-1, dtype=torch.float64))
+
+
+def in_chunks(sampler: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+    """Its temporaries then stay in a CPU's cache, and need no fresh pages."""
+    return torch.cat([sampler(part) for part in logits.split(max(2, _CHUNK_LOGITS // logits.shape[-1]))])
 
 
 def sorted_top_p(logits: Tensor, top_p: float) -> Tensor:
@@ -147,6 +153,11 @@ def peers(device: torch.device, compiled: Literal["static", "dynamic"] | None) -
             for peer in found
         ]
     if device.type == "cpu":
+        found += [
+            peer._replace(name=f"{peer.name}, in chunks", function=functools.partial(in_chunks, peer.function))
+            for peer in found
+            if peer.name.startswith("cumsum") and not peer.compiled
+        ]
         found.append(Contender("NumPy Gumbel float64", "peer", numpy_gumbel, None, 12))
         found.append(Contender("NumPy cumsum float64", "peer", numpy_cumsum, None, 16))
     elif importlib.util.find_spec("flashinfer"):
