@@ -31,7 +31,9 @@ format: $(VENV)/.dev
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 bench: $(VENV)/.dev
-	for part in grid end_to_end caches lookahead targets report; do $(RUN) -m benchmarks.$$part || exit 1; done
+	for part in grid end_to_end targets adapters caches; do $(RUN) -m benchmarks.$$part || exit 1; done
+	$(RUN) -m benchmarks.lookahead --only time_embedded time_blocks time_auto time_ranks
+	$(RUN) -m benchmarks.report
 
 reproduce: $(VENV)/.dev
 	$(RUN) -m benchmarks.reproduce

@@ -45,43 +45,43 @@ plugins:
 nav:
   - Home: index.md
   - Guides:
-      - Install: install.md
-      - Swap your codebase's sampler: codebases.md
-      - Draw tokens and decode: sampling.md
-      - Choose a sampler: samplers.md
-      - Load or build a model: models.md
-      - Run a diffusion LLM: diffusion-llms.md
-      - Cache keys and values: caches.md
-      - Make fewer model calls: lookahead.md
-      - Score tokens: scoring.md
-      - Evaluate a model: evaluating.md
-      - Audit a sampler: audit.md
-      - Predict float32's bias: analysis.md
-      - Run on a GPU: gpu.md
-      - Run on many ranks: distributed.md
-      - Compile and use threads: pytorch.md
-      - Add a sampler: adding-a-sampler.md
+      - Install: guides/install.md
+      - Swap your codebase's sampler: guides/codebases.md
+      - Draw tokens and decode: guides/sampling.md
+      - Choose a sampler: guides/samplers.md
+      - Load or build a model: guides/models.md
+      - Run a diffusion LLM: guides/diffusion-llms.md
+      - Cache keys and values: guides/caches.md
+      - Make fewer model calls: guides/lookahead.md
+      - Score tokens: guides/scoring.md
+      - Evaluate a model: guides/evaluating.md
+      - Audit a sampler: guides/audit.md
+      - Predict float32's bias: guides/analysis.md
+      - Run on a GPU: guides/gpu.md
+      - Run on many ranks: guides/distributed.md
+      - Compile and use threads: guides/pytorch.md
+      - Add a sampler: guides/adding-a-sampler.md
   - Reference:
-      - Options and limits: options.md
-      - Command line: cli.md
-      - Seeds: randomness.md
-      - Performance: performance.md
+      - Options and limits: reference/options.md
+      - Command line: reference/cli.md
+      - Seeds: reference/randomness.md
+      - Performance: reference/performance.md
       - Python API:
-          - api/draws.md
-          - api/steps.md
-          - api/generate.md
-          - api/samplers.md
-          - api/schedules.md
-          - api/scoring.md
-          - api/models.md
-          - api/compat.md
-          - api/distributed.md
-          - api/analysis.md
-          - api/testing.md
+          - reference/api/draws.md
+          - reference/api/steps.md
+          - reference/api/generate.md
+          - reference/api/samplers.md
+          - reference/api/schedules.md
+          - reference/api/scoring.md
+          - reference/api/models.md
+          - reference/api/compat.md
+          - reference/api/distributed.md
+          - reference/api/analysis.md
+          - reference/api/testing.md
   - Internals:
-      - Exactness: exactness.md
-      - The CUDA backend: cuda.md
-      - The Triton backend: triton.md
-      - Reproducing the paper: reproduction.md
-      - Development: development.md
+      - Exactness: internals/exactness.md
+      - The CUDA backend: internals/cuda.md
+      - The Triton backend: internals/triton.md
+      - Reproducing the paper: internals/reproduction.md
+      - Development: internals/development.md
   - Changelog: changelog.md

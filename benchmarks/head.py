@@ -1,4 +1,4 @@
-"""`python -m benchmarks.head`: the memory of one call of a diffusion LLM, for docs/diffusion-llms.md.
+"""`python -m benchmarks.head`: the memory of one call of a diffusion LLM, for docs/guides/diffusion-llms.md.
 
 The network is a Qwen3 with random weights, a real vocabulary and a tiny body, so that the head is what shows.
 """

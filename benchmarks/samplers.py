@@ -1,4 +1,4 @@
-"""`python -m benchmarks.samplers`: how far each sampler's law is from the true one, for docs/samplers.md."""
+"""`python -m benchmarks.samplers`: how far each sampler's law is from the true one, for docs/guides/samplers.md."""
 
 import torch
 

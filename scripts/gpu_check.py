@@ -2,8 +2,8 @@
 
     python3 scripts/gpu_check.py [--output FILE] [--rehearse]
 
-Everything happens in a temporary folder, so neither the checkout nor the Python environment changes. docs/gpu.md lists
-what must be installed. The status is 0 if every step passed, 1 if one failed, and 3 if one could not be run.
+Everything happens in a temporary folder, so neither the checkout nor the Python environment changes. The status is 0
+if every step passed, 1 if one failed, and 3 if one could not be run. docs/guides/gpu.md lists what must be installed.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-// The random stream: Philox4x32-10 keyed by logical coordinates. docs/randomness.md gives the layout, and
+// The random stream: Philox4x32-10 keyed by logical coordinates. docs/reference/randomness.md gives the layout, and
 // mdm_kernels/backends/_reference/philox.py is its specification. Users' seeds depend on every line here.
 #pragma once
 

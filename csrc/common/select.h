@@ -1,5 +1,5 @@
 // What a selection decides about one candidate, for host and device. mdm_kernels/backends/_reference/select.py is the
-// specification, and docs/exactness.md shows why redoing only the rows in doubt gives float64's choice.
+// specification, and docs/internals/exactness.md shows why redoing only the rows in doubt gives float64's choice.
 #pragma once
 
 #include "common/draw.h"

@@ -1,4 +1,4 @@
-// Vector exp and log: to float64 rounding, and a float32 exp with the error bound of docs/exactness.md.
+// Vector exp and log: to float64 rounding, and a float32 exp with the error bound of docs/internals/exactness.md.
 #pragma once
 
 #include "cpu/simd.h"

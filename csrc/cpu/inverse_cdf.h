@@ -1,6 +1,6 @@
 // The certified inverse CDF: find the block from its approximate mass, walk it in float64, and accept the token only if
 // the masses' error could not have moved it. If it could, the heaviest blocks are summed again in float64.
-// docs/exactness.md derives the margin.
+// docs/internals/exactness.md derives the margin.
 #pragma once
 
 #include "cpu/masses.h"

@@ -1,4 +1,4 @@
-// Turns values into weights, in float32 with a proven error bound or in float64. docs/cuda.md derives the bounds.
+// Turns values into weights, in float64, or in float32 with the error bounds of docs/internals/cuda.md.
 //
 // A weight is taken in a *frame*: a scale, chosen from a nearby top value, that keeps it in range. So a tile can be
 // summed before the top of its row is known, and a tile far below that top keeps its relative accuracy.

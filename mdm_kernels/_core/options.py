@@ -17,7 +17,7 @@ _Numbers = float | Tensor | Sequence[float | None] | Sequence[Sequence[float | N
 
 
 class DrawOptions(TypedDict, total=False):
-    """The `**draw` keywords. docs/options.md has the details."""
+    """The `**draw` keywords. docs/reference/options.md has the details."""
 
     temperature: _Numbers | Callable[[float], float]
     """A number, or a tensor or list over leading dimensions, as are the next three. 0 is the argmax. None is 1.

@@ -1,4 +1,4 @@
-"""Random keys: which of Philox's bits a row gets, and what they become. docs/randomness.md has the layout."""
+"""Random keys: which of Philox's bits a row gets, and what they become. docs/reference/randomness.md has the layout."""
 
 import enum
 from typing import NamedTuple

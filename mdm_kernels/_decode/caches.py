@@ -1,4 +1,4 @@
-"""What `generate` asks of a denoiser's key-value cache. docs/caches.md is the protocol."""
+"""What `generate` asks of a denoiser's key-value cache. docs/guides/caches.md is the protocol."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -14,7 +14,7 @@ from mdm_kernels._decode.state import Array, Progress
 
 Denoiser = Callable[[Tensor, Tensor], Tensor]
 """`(x [B, L], t [B]) -> logits [B, L, V]`, for any B. It may also have
-`logits_at(x, t, positions) -> [B, count, V]`, and `new_cache`: see docs/caches.md."""
+`logits_at(x, t, positions) -> [B, count, V]`, and `new_cache`: see docs/guides/caches.md."""
 
 
 class Call(NamedTuple):

@@ -1,4 +1,4 @@
-"""The random keys of a run. They follow slots, not positions, so padding changes nothing. See docs/randomness.md."""
+"""The random keys of a run. They follow slots, so padding changes nothing. See docs/reference/randomness.md."""
 
 import numpy as np
 import torch

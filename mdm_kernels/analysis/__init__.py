@@ -1,4 +1,4 @@
-"""What truncated Gumbel noise does to a law, and measures of generated text. docs/analysis.md has examples."""
+"""What truncated Gumbel noise does to a law, and measures of generated text. docs/guides/analysis.md has examples."""
 
 from mdm_kernels.analysis._estimates import Estimate
 from mdm_kernels.analysis._model_calls import expected_model_calls

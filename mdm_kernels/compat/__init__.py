@@ -1,4 +1,4 @@
-"""Drop-in replacements for the samplers of existing codebases. docs/codebases.md has the line to change in each.
+"""Drop-in replacements for the samplers of existing codebases. docs/guides/codebases.md has the line to change in each.
 
 `diffusers` and `lm_eval` are imported only by name, as they need those libraries.
 """

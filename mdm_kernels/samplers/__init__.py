@@ -1,4 +1,4 @@
-"""The samplers that `generate` runs, and what a new one is written against. See docs/adding-a-sampler.md."""
+"""The samplers that `generate` runs, and what a new one is written against. See docs/guides/adding-a-sampler.md."""
 
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels.samplers._ancestral import Ancestral

@@ -50,7 +50,8 @@ def test_the_sorting_peer_keeps_the_token_that_crosses_p():
 
 def test_only_eager_float64_peers_are_marked_exact():
     exact = {peer.name for peer in peers.peers(CPU, "static") if peer.inexact is None}
-    assert exact == {"Gumbel float64", "cumsum float64", "NumPy Gumbel float64", "NumPy cumsum float64"}
+    in_pytorch = {"Gumbel float64", "cumsum float64", "cumsum float64, in chunks"}
+    assert exact == {*in_pytorch, "NumPy Gumbel float64", "NumPy cumsum float64"}
 
 
 @pytest.mark.parametrize("distribution", inputs.DISTRIBUTIONS)

@@ -1,4 +1,4 @@
-"""docs/exactness.md and docs/randomness.md in Python integers and 60 digits, sharing no code with the package."""
+"""The manual's exactness.md and randomness.md in Python integers and 60 digits, sharing no code with the package."""
 
 import itertools
 

@@ -32,7 +32,7 @@ def width(request):
 
 
 def test_the_polynomial_is_as_good_as_the_derivation_says():
-    """docs/exactness.md gives it 1.7 of the bound's 5 units."""
+    """docs/internals/exactness.md gives it 1.7 of the bound's 5 units."""
     series = [
         float.fromhex(c) for c in re.findall(r"(0x[\w.+-]+?)f[,}]", re.search(r"kSeries\[\] = .*?;", SOURCE, re.S)[0])
     ]

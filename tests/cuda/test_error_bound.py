@@ -1,4 +1,4 @@
-"""The bounds of docs/cuda.md, held against the summaries that the float32 scan leaves in its workspace."""
+"""The bounds of docs/internals/cuda.md, held against the summaries that the float32 scan leaves in its workspace."""
 
 import math
 

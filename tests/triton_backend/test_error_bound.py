@@ -1,4 +1,4 @@
-"""The scan's float32 weights are as accurate as docs/triton.md derives. On a GPU this measures its exp2."""
+"""The scan's float32 weights are as accurate as docs/internals/triton.md derives. On a GPU this measures its exp2."""
 
 import math
 

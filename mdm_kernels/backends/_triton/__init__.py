@@ -1,4 +1,4 @@
-"""The Triton backend, which needs no compiled extension. docs/triton.md describes it.
+"""The Triton backend, which needs no compiled extension. docs/internals/triton.md describes it.
 
 A draw is `_cutoffs` (with filters), `_scan` and `_decide`, and a selection adds `_select`. `_launcher` and `_stages`
 start them, with the arguments of `_records` and the geometry of `_plan`.

@@ -36,7 +36,7 @@ from mdm_kernels.backends._triton._rows import (
 )
 from mdm_kernels.backends._triton._scan import anchor
 
-#: The relative error of a block's float32 sum. docs/triton.md derives it, and the two below.
+#: The relative error of a block's float32 sum. docs/internals/triton.md derives it, and the two below.
 SUM_ERROR = tl.constexpr(10 * 2.0**-24)  # fault: sum-error
 #: Float64 rounding and the scan's raised tokens, as a share of the row's total.
 SUM_SLACK = tl.constexpr(2.0**-40)

@@ -1,4 +1,4 @@
-"""The one pass over the logits: a float32 summary of each block. docs/triton.md derives the error bounds.
+"""The one pass over the logits: a float32 summary of each block. docs/internals/triton.md derives the error bounds.
 
 A tile is [depth, workers, lanes, 8] tokens. A worker is a warp and has one block, so no reduction leaves its warp.
 """

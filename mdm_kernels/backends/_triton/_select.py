@@ -180,7 +180,7 @@ def _may_swap(better: KeyRange, worse: KeyRange) -> tl.tensor:
 
 @jit
 def _queue_those_in_doubt(call: Selection, sequences: Sequences, counts: Counts, PLAN: tl.constexpr) -> None:
-    """Each candidate whose error could change the outcome. docs/exactness.md shows why these are enough."""
+    """Each candidate whose error could change the outcome. docs/internals/exactness.md shows why these are enough."""
     rule = call.rule
     last_in = counts.fewest - 1
     first_out = tl.minimum(counts.most, counts.valid - 1)
