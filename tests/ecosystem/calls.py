@@ -53,6 +53,14 @@ def _confidence_step(x, logits, **draw):
     return mk.confidence_step(x, logits, mask_id=_mask(logits), **options, **draw)
 
 
+def _noisy_confidence_step(x, logits, **draw):
+    return mk.confidence_step(x, logits, mask_id=_mask(logits), count=_each(x), noise=1.5, **draw)
+
+
+def _edit_step(x, logits, **draw):
+    return mk.confidence_step(x, logits, mask_id=_mask(logits), edit=0.1, given=x == 0, **draw)
+
+
 def _sedd_step(x, logits, **draw):
     t = 0.9 / _each(x)
     return mk.sedd_step(x, logits - 2, t, t / 2, mask_id=_mask(logits), predictor="euler", top_k=9, **draw)
@@ -76,6 +84,8 @@ CALLS = {
         _first_hit_and_unmask,
         _ancestral_step,
         _confidence_step,
+        _noisy_confidence_step,
+        _edit_step,
         _sedd_step,
         _uniform_step,
         _entropy_bound_step,

@@ -46,10 +46,8 @@ def test_every_op_passes_opcheck():
         mk.compat.fast_dllm.get_transfer_index(logits, 0.5, "low_confidence", (x == 18).T.contiguous().T, x, None, 0.2)
         row_stats(logits, {}, where=x >= 0, given=x.T.contiguous().T)
         refine(x.T.contiguous().T, logits, (x == 18).T.contiguous().T, x[:, 0], 0.3, 0.2, {"seed": 1})
+        mk.log_prob(logits, x).sum().backward()
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("mdm_kernels::")}
-    registered = {
-        name for name in registered if "::log_prob" not in name
-    }  # tests/scoring checks those, with gradients.
     assert {op.name().partition(".")[0] for op, _ in recorded.seen} == {name.partition(".")[0] for name in registered}
     for op, arguments in recorded.seen:
         torch.library.opcheck(op, arguments)
@@ -63,7 +61,7 @@ def test_only_an_op_that_waits_is_kept_out_of_cuda_graphs(check):
         for name in CALLS.keys() - {"first_hit_and_unmask"}:
             CALLS[name](x, logits, check=check)
         mk.unmask(x, x[:, :1] * 0, logits[:, :1], mask_id=18, check=check)
-    assert len(recorded.seen) == len(CALLS)
+    assert len(recorded.seen) == len(CALLS) + 1  # A step that edits is two ops.
     assert {torch.Tag.cudagraph_unsafe in op.tags for op, _ in recorded.seen} == {check}
 
 
