@@ -30,36 +30,20 @@ def _confidence_step(
     rule: Rule,
     counts: int | PerRow,
     window: Tensor | None,
-) -> Tensor:
-    drawer = Drawer(backend, settings, logits, mask_id)
-    x = step_inputs.copy_of(x)
-    if x.numel():
-        candidates = Window(x.shape[1], counts, None if window is None else window.contiguous())
-        rule = rules.fitted_rule(rule, drawer.law, logits.shape[2])
-        drawer.select(Rows(logits, x.numel()), settings.keys, Request(canvas=Canvas(x, mask_id)), rule, candidates)
-    return x
-
-
-@operator(step_inputs.fake_step)
-def _noisy_confidence_step(
-    backend: Backend,
-    settings: Settings,
-    logits: Tensor,
-    x: Tensor,
-    mask_id: int,
-    rule: Rule,
-    counts: int | PerRow,
-    window: Tensor | None,
-    noise: Tensor,
+    noise: Tensor | None,
     on_log: bool,
 ) -> Tensor:
     drawer = Drawer(backend, settings, logits, mask_id)
     x = step_inputs.copy_of(x)
-    if x.numel():
-        candidates = Window(x.shape[1], counts, None if window is None else window.contiguous())
-        rule = rules.fitted_rule(rule, drawer.law, logits.shape[2])
-        request = Request(canvas=Canvas(x, mask_id))
-        rows = Rows(logits, x.numel())
+    if not x.numel():
+        return x
+    candidates = Window(x.shape[1], counts, None if window is None else window.contiguous())
+    rule = rules.fitted_rule(rule, drawer.law, logits.shape[2])
+    request = Request(canvas=Canvas(x, mask_id))
+    rows = Rows(logits, x.numel())
+    if noise is None:
+        drawer.select(rows, settings.keys, request, rule, candidates)
+    else:
         ranks.select_with_noise(drawer, rows, settings.keys, request, rule, candidates, ranks.Noise(noise, on_log))
     return x
 
@@ -162,13 +146,11 @@ def confidence_step(
     if given is not None:
         checks.flags("given", given, x.shape, x.device)
     settings = step_inputs.step_settings(logits, x.shape, x, mask_id, draw)
+    scale = None
     if (noise := checks.number("noise", noise, 0)) > 0:
         rules.check_noisy(rule)
         scale = devices.filled(noise, x.shape[:1], devices.with_float64(x.device))
-        on_log = rules.noise_is_on_log(rank)
-        result = _noisy_confidence_step(settings, logits, x, mask_id, rule, counts, window, scale, on_log)
-    else:
-        result = _confidence_step(settings, logits, x, mask_id, rule, counts, window)
+    result = _confidence_step(settings, logits, x, mask_id, rule, counts, window, scale, rules.noise_is_on_log(rank))
     if edit is None:
         return result
     editable = _editable(x, mask_id, window, given)
