@@ -16,7 +16,7 @@ from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._decode.blocks import Blocks, checked_block_rule
 from mdm_kernels._decode.caches import Spans, open_cache
 from mdm_kernels._decode.caller import Denoiser as Denoiser
-from mdm_kernels._decode.caller import Model, ModelCaller, checked_model
+from mdm_kernels._decode.caller import Model, ModelCaller, checked_model, warn_of_dropout
 from mdm_kernels._decode.decoder import Decoder, RunOptions
 from mdm_kernels._decode.keys import SlotKeys
 from mdm_kernels._decode.lookahead.pace import check_lookahead
@@ -165,6 +165,10 @@ def generate(
     lookahead = check_lookahead(lookahead)
     if isinstance(cache, str) and lookahead not in (1, "auto"):
         raise ValueError(f"lookahead gives exact tokens, so it contradicts the approximate cache={cache!r}")
+    if lookahead != 1:
+        warn_of_dropout(denoiser, "lookahead changes the tokens", stacklevel=3)
+    if "steps" in draw:
+        raise TypeError("steps belongs to the sampler, as in sampler=mdm_kernels.FirstHitting(steps)")
     x = as_batch(x, model.pad_id)
     schedule = step_inputs.schedule(schedule)
     recorded = rules.score_kind(scores)

@@ -1,5 +1,6 @@
 """Calls a denoiser for one run, and asks it for as few rows as it can give."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -55,6 +56,13 @@ def checked_model(denoiser: Denoiser, mask_id: int, pad_id: int, guidance: float
     return model
 
 
+def warn_of_dropout(denoiser: Denoiser, consequence: str, stacklevel: int) -> None:
+    """For what relies on one state giving the same logits twice."""
+    modules = denoiser.modules() if isinstance(denoiser, torch.nn.Module) else ()
+    if any(isinstance(module, torch.nn.Dropout) and module.training and module.p for module in modules):
+        warnings.warn(f"the denoiser's dropout is on, so {consequence}: call its .eval()", stacklevel=stacklevel + 1)
+
+
 class ModelCaller:
     """It owns guidance, the logit shift and the cache. A `Call` is on `home`, and the denoiser is on `device`."""
 
@@ -90,7 +98,11 @@ class ModelCaller:
             x = torch.cat([x, x.masked_fill(prompt, self.model.mask_id)])
             t = t.repeat(2)
             positions = None if positions is None else positions.repeat(2, 1)
-        logits = self._run_model(x, t, positions, progress)
+        try:
+            logits = self._run_model(x, t, positions, progress)
+        except IndexError as error:
+            self._explain(error, x)
+            raise
 
         if positions is not None:
             picks = self._numbers[: places.numel()]
@@ -116,6 +128,15 @@ class ModelCaller:
         cache, spans = self.model.cache
         assert progress is not None
         return self._checked("the output of the cache", positions.shape, cache(x, t, positions, spans.of(progress)))
+
+    def _explain(self, error: IndexError, x: Tensor) -> None:
+        """An embedding's own error does not say which id it lacks, and ours are the likeliest."""
+        if error.args != ("index out of range in self",):
+            return
+        if (x < 0).any():
+            error.args = (f"{error}: the denoiser was given padding, pad_id={self.model.pad_id}, which it must ignore",)
+        elif (x == self.model.mask_id).any():
+            error.args = (f"{error}: does the denoiser have an embedding for mask_id={self.model.mask_id}?",)
 
     def _checked(self, name: str, leading: torch.Size, logits: Tensor) -> Tensor:
         if type(logits) is not Tensor and hasattr(logits, "logits"):

@@ -15,7 +15,7 @@ from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.law import NUMBERS
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._decode.blocks import checked_block_rule
-from mdm_kernels._decode.caller import Denoiser, checked_model
+from mdm_kernels._decode.caller import Denoiser, checked_model, warn_of_dropout
 from mdm_kernels._decode.lookahead.pace import check_lookahead
 from mdm_kernels._decode.processing import At, Process, processed
 from mdm_kernels._decode.state import Array
@@ -48,6 +48,8 @@ def replay(
     shift_logits: bool = False,
     pad_id: int = -1,
     scores: Literal["processed", "raw"] = "processed",
+    callback: Callable[[Step], object] | None = None,
+    progress: bool = False,
     **draw: Unpack[DrawOptions],
 ) -> Tensor:
     """Each generated token's log-probability under `denoiser`, in the state in which it was revealed.
@@ -61,6 +63,7 @@ def replay(
         x: what the run started from. It tells padding from the positions that `stop` erased.
         history: the `Step`s that the run's `callback` got. They hold the erased tokens that the denoiser saw.
         batch_size: the states in one model call, twice that with guidance. Memory follows it, with gradients too.
+        callback, progress: ignored, so that the run's keywords can be passed as they are.
 
     Returns:
         float64 [B, L], and 0 where a token was given or erased.
@@ -81,6 +84,7 @@ def replay(
     check_lookahead(lookahead)  # It changes no state.
     inputs.check_exact_cache(cache)
     _check_sampler(sampler)
+    warn_of_dropout(denoiser, "replay cannot give the run's log-probabilities", stacklevel=2)
 
     record = Record(generation, model, rule, x)
     if x is None:
@@ -134,7 +138,7 @@ def _check_sampler(sampler: Sampler) -> None:
     if sampler.remasks:
         raise ValueError(
             f"replay cannot rebuild a run of {sampler!r}, which rewrites tokens that the denoiser has seen: "
-            "score the result with elbo"
+            "if the model has a mask, score the result with elbo"
         )
 
 

@@ -45,7 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--per-token", action="store_true", default=None, help="rank by nats per token, and not by their sum")
 
     add = parser.add_argument_group("the estimate").add_argument
-    add("--draws", type=_values.integer(16, 2**20), default=128, metavar="N", help="masked copies (default: 128)")
+    add(
+        "--draws",
+        type=_values.integer(16, 2**20),
+        default=128,
+        metavar="N",
+        help="masked copies, 16 or more (default: 128)",
+    )
     add("--guidance", type=_values.number(-1), default=0.0, metavar="SCALE", help="classifier-free (default: 0)")
     add("--seed", type=_values.seed, default=0, help="default: 0")
     add("--batch-size", type=count, default=16, metavar="N", help="copies in a model call (default: 16)")

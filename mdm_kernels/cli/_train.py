@@ -61,7 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--block-size", type=count, action=_Noted, metavar="TOKENS", help="be block-causal, with blocks of this size")
     add("--hidden-dim", type=count, default=160, action=_Noted, help="width")
     add("--blocks", type=count, default=4, action=_Noted, help="transformer blocks")
-    add("--heads", type=count, default=5, action=_Noted, help="attention heads")
+    add(
+        "--heads",
+        type=count,
+        default=5,
+        action=_Noted,
+        help="attention heads (n_heads); twice this must divide --hidden-dim",
+    )
     add("--cond-dim", type=count, default=16, action=_Noted, help="width of the time embedding")
     add("--dropout", type=_values.number(0, 1), default=0.0, action=_Noted, help="on each block's two outputs")
     add("--time-conditioning", nargs=0, default=False, action=_Noted, help="give the network the time")
