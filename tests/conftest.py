@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -13,6 +14,14 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Workers take whole files, so the long ones go first: those that compile, then those with the most tests."""
+    sizes = collections.Counter(item.path for item in items)
+    compiling = {item.path for item in items if item.get_closest_marker("toolchain")}
+    items.sort(key=lambda item: (item.path not in compiling, -sizes[item.path]))
 
 
 def _target(name):

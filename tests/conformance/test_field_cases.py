@@ -86,10 +86,13 @@ def test_one_token_after_8192_banned_ones(target, options):
 
 def test_offsets_past_two_to_the_31(target):
     """Only the rows that are read are ever touched, so the 4 GiB tensor costs almost nothing."""
-    logits, x = torch.empty(17, 1024, 126_464, dtype=torch.bfloat16, device=target.device), torch.zeros(17, 1024).long()
+    stored = torch.empty(17 * 1024, 126_464, dtype=torch.bfloat16, device=target.device)
+    # An interpreter pays even for a row that it skips. Every 103rd still includes the last, at the same offset.
+    logits = stored[:: target.size(1, 103)].unflatten(0, (17, -1))
+    x = torch.zeros(logits.shape[:2]).long()
     rows = mixed_logits(2, 126_464, torch.bfloat16)
-    logits[0, 0], logits[16, 1023], x[0, 0], x[16, 1023] = *rows, 126_464, 126_464
-    seeds = torch.arange(17 * 1024).view(17, 1024)
+    logits[0, 0], logits[-1, -1], x[0, 0], x[-1, -1] = *rows, 126_464, 126_464
+    seeds = torch.arange(x.numel()).view(x.shape)
     alone = mk.sample(rows, seed=seeds[x > 0], backend="reference")
     assert torch.equal(target(mk.sample, logits, where=x > 0, seed=seeds)[x > 0], alone)
     assert torch.equal(target(mk.first_hitting_step, x, logits, mask_id=126_464, temperature=0)[x > 0], rows.argmax(1))
