@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
+# Only the modules that get imported are compiled, and each once: the suite starts many processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 RUN := $(VENV)/bin/python
 PIP := $(RUN) -m pip install --quiet --no-compile
 NATIVE := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
