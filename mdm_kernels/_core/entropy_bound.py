@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import rules, sources
-from mdm_kernels._core.drawer import Drawer, Namer
+from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import TOKENS_ONLY, Limit, Outcome, Rank, Rule, Scores, Window
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._core.sources import Source
@@ -18,9 +18,7 @@ class Renoised(NamedTuple):
     accepted: Tensor  # bool [N].
 
 
-def accept_or_renoise(
-    drawer: Drawer, source: Source, keys: RngKeys, bound: float, width: int, name: Namer | None = None
-) -> Renoised:
+def accept_or_renoise(drawer: Drawer, source: Source, keys: RngKeys, bound: float, width: int) -> Renoised:
     """For N >= 1 entries, `width` to a sequence. Entropies are those of the distribution that is drawn from.
 
     In order of rising entropy, a draw is accepted while the entropies before it sum to at most `bound`.
@@ -28,7 +26,7 @@ def accept_or_renoise(
     rows = sources.stored(source)
     vocabulary = rows.values.shape[-1]
     rule = rules.fitted_rule(Rule(Rank.ENTROPY, Limit.ENTROPY_BOUND, bound, Scores.FILTERED), drawer.law, vocabulary)
-    selected = drawer.select(source, keys, TOKENS_ONLY, rule, Window(width, 1), name)
+    selected = drawer.select(source, keys, TOKENS_ONLY, rule, Window(width, 1))
     accepted = selected.outcomes == Outcome.REVEALED
     noise = uniform_ids(drawer, keys, sources.places_of(rows, accepted.device), vocabulary)
     return Renoised(torch.where(accepted | (selected.tokens < 0), selected.tokens, noise), accepted)

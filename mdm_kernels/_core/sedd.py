@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mdm_kernels._core import sources
 from mdm_kernels._core.capped_race import capped_race
-from mdm_kernels._core.drawer import Drawer, Namer
+from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Request, RowStats, Scores
 from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
 from mdm_kernels._core.rng import Purpose, RngKeys
@@ -25,15 +25,15 @@ def score_factor(rate_t: Tensor, fall: Tensor) -> Tensor:
     return torch.where(fall > 0, fall / (1 - rate_t), 0.0)
 
 
-def reveal_by_score(drawer: Drawer, source: Source, keys: RngKeys, factor: Tensor, name: Namer | None = None) -> Tensor:
+def reveal_by_score(drawer: Drawer, source: Source, keys: RngKeys, factor: Tensor) -> Tensor:
     """int64 [N]: the token of each entry that is revealed, and -1 elsewhere. `factor` is its c, as float64 [N].
 
     S is the network's own: a temperature or a filter changes which token is drawn, but not when.
     """
     if drawer.law.noise_floor:
-        scored = drawer.draw(source, keys, Request(Scores.RAW, force_float64=True), name)
+        scored = drawer.draw(source, keys, Request(Scores.RAW, force_float64=True))
         chance = (factor.log() + scored.stats.log_normaliser).exp().clamp(max=1)
-        tokens, won = capped_race(drawer, source, keys, chance, name)
+        tokens, won = capped_race(drawer, source, keys, chance)
         return torch.where(won, tokens, -1)
     coins = drawer.uniforms(keys, Purpose.COIN, sources.places_of(sources.stored(source), factor.device))
     needed = coins.log() - factor.log()
@@ -41,5 +41,5 @@ def reveal_by_score(drawer: Drawer, source: Source, keys: RngKeys, factor: Tenso
     def is_close(stats: RowStats) -> Tensor:
         return (stats.log_normaliser - needed).abs() < TOO_CLOSE
 
-    drawn = draw_settled(drawer, source, keys, Request(Scores.RAW), is_close, name)
+    drawn = draw_settled(drawer, source, keys, Request(Scores.RAW), is_close)
     return torch.where(drawn.stats.log_normaliser > needed, drawn.tokens, -1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import sources
-from mdm_kernels._core.drawer import Drawer, Namer
+from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import TOKENS_ONLY, Request, RowStats, Scores
 from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
 from mdm_kernels._core.rng import Purpose, RngKeys
@@ -45,9 +45,7 @@ def move_chance(noised: Noised, own_probability: Tensor | float, vocabulary: int
     return torch.where(total > 0, _fresh_share(noised) / total, 0.0)
 
 
-def denoise(
-    drawer: Drawer, source: Source, keys: RngKeys, noised: Noised, posterior: PosteriorName, name: Namer | None = None
-) -> Tensor:
+def denoise(drawer: Drawer, source: Source, keys: RngKeys, noised: Noised, posterior: PosteriorName) -> Tensor:
     """int64 [N]: the next tokens. An entry that is skipped or invalid keeps its own.
 
     The chance to move is largest at p(x) = 0. A row whose coin is above even that is not read, and in a run of many
@@ -67,10 +65,10 @@ def denoise(
         return (chance(stats) - coins).abs() < TOO_CLOSE * coins
 
     if posterior == "ddim":
-        clean = drawer.draw(source, keys, TOKENS_ONLY, name).tokens
+        clean = drawer.draw(source, keys, TOKENS_ONLY).tokens
         moves = coins < move_chance(noised, (clean == noised.tokens).double(), vocabulary)
     else:
-        drawn = draw_settled(drawer, source, keys, Request(Scores.PROCESSED, given=noised.tokens), is_close, name)
+        drawn = draw_settled(drawer, source, keys, Request(Scores.PROCESSED, given=noised.tokens), is_close)
         clean = drawn.tokens
         moves = coins < chance(drawn.stats)
     to_noise = drawer.uniforms(keys, Purpose.ROUTE, places) < noised.rate_s

@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-from torch import Tensor
 
 from mdm_kernels._core import devices
 from mdm_kernels._core.kernels import Limit, Rule, Window
@@ -43,20 +42,13 @@ def _follow_until_a_stop(decoder: Decoder, plan: Plan) -> None:
 
 
 def reveal_best(
-    decoder: Decoder,
-    blocks: Blocks,
-    rule: Rule,
-    steps: Tensor,
-    times: Array,
-    spread: Tensor | None = None,
-    noise: Noise | None = None,
+    decoder: Decoder, blocks: Blocks, rule: Rule, quotas: Quotas, times: Array, noise: Noise | None = None
 ) -> None:
-    """Confidence decoding of every block, in at most `steps` [B, M] calls for each.
+    """Confidence decoding of every block, in the calls that `quotas` allows.
 
     `times` [B, M] has the time of a call before which j of its sequence's slots were revealed, and so does the scale
-    of `noise`. `spread` is as in `Quotas`.
+    of `noise`.
     """
-    quotas = Quotas(blocks, steps, spread)
     if rule.limit == Limit.NONE and decoder.options.stopper is None:
         _reveal_planned_counts(decoder, blocks, rule, quotas.calls(), times, noise)
     else:

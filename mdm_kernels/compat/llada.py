@@ -14,6 +14,7 @@ from mdm_kernels._decode import loops
 from mdm_kernels._decode.blocks import Blocks, blocks_of_masks
 from mdm_kernels._decode.caller import Model, ModelCaller
 from mdm_kernels._decode.decoder import Decoder, RunOptions
+from mdm_kernels._decode.quotas import Quotas
 from mdm_kernels._decode.state import State
 from mdm_kernels.backends import _registry
 from mdm_kernels.compat import _arguments
@@ -139,6 +140,7 @@ def generate(
         keys = _keys_of_calls(state, blocks, uses_randomness(rule, temperature))
         caller = ModelCaller(Model(denoiser, mask_id), state.tokens, x.device)
         decoder = Decoder(state, caller, backend, settings, keys, RunOptions(any_mask_id=True))
-        loops.reveal_best(decoder, blocks, rule, blocks.share(steps), np.zeros(state.places.shape))
+        quotas = Quotas(blocks, blocks.share(steps), None)
+        loops.reveal_best(decoder, blocks, rule, quotas, np.zeros(state.places.shape))
         state.refuse_invalid_rows()
     return state.tokens.to(x.device)

@@ -16,6 +16,7 @@ from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.decoder import Decoder
 from mdm_kernels._decode.keys import SlotKeys
 from mdm_kernels._decode.lookahead import loop as ahead
+from mdm_kernels._decode.quotas import Quotas
 from mdm_kernels._decode.state import Array
 from mdm_kernels.samplers._prediction import Prediction, checked_rule, checked_tokens
 from mdm_kernels.schedules import Schedule
@@ -123,7 +124,9 @@ class Run:
             spread = checks.shaped("spread", checks.integers("spread", spread, CPU), self.masked.shape)
         checked, own_noise = checked_rule(rule, noise, self.masked.shape)
         reveal_best = loops.reveal_best if self._decoder.options.lookahead == 1 else ahead.reveal_best
-        reveal_best(self._decoder, self.blocks, checked, steps, self._times(times), spread, own_noise)
+        reveal_best(
+            self._decoder, self.blocks, checked, Quotas(self.blocks, steps, spread), self._times(times), own_noise
+        )
 
     @contextlib.contextmanager
     def predict(self, wanted: Tensor, t: float | Tensor, progress: Tensor | None = None) -> Iterator[Prediction]:

@@ -3,7 +3,6 @@
 import time
 
 import numpy as np
-from torch import Tensor
 
 from mdm_kernels._core import devices
 from mdm_kernels._core.kernels import Rule
@@ -24,17 +23,10 @@ def follow(decoder: Decoder, steps: Array, times: Array) -> None:
 
 
 def reveal_best(
-    decoder: Decoder,
-    blocks: Blocks,
-    rule: Rule,
-    steps: Tensor,
-    times: Array,
-    spread: Tensor | None = None,
-    noise: Noise | None = None,
+    decoder: Decoder, blocks: Blocks, rule: Rule, quotas: Quotas, times: Array, noise: Noise | None = None
 ) -> None:
     """As `loops.reveal_best`."""
     pace = _pace(decoder)
-    quotas = Quotas(blocks, steps, spread)
     _decode(decoder, Confident(Lanes(decoder, pace.most), blocks, rule, quotas, times, noise), pace)
 
 
