@@ -29,7 +29,7 @@ from torch.profiler import ProfilerActivity, profile
 import mdm_kernels as mk
 from mdm_kernels._bench import peers
 from mdm_kernels._core.kernels import Canvas, Guidance, Request, Rows, Rule, Window
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends import _registry
 
@@ -144,7 +144,7 @@ def guided_rows(logits: Tensor) -> Rows:
 def select(rows: Rows, x: Tensor, backend: str) -> object:
     request = Request(canvas=Canvas(x.clone(), rows.values.shape[-1] - 1))
     kernels = _registry.select(backend, x.device)
-    return kernels.select(rows, Law(), RngKeys(0), request, Rule(), Window(rows.size, 2), None)
+    return kernels.select(rows, SamplingParams(), RngKeys(0), request, Rule(), Window(rows.size, 2), None)
 
 
 def step_cases(rows: int, vocabulary: int) -> Cases:
@@ -176,7 +176,9 @@ def draw_cases(rows: int, vocabulary: int) -> Cases:
     bias = torch.randn(vocabulary, device="cuda")
 
     def guided(logits: Tensor, backend: str) -> object:
-        return _registry.select(backend, logits.device).draw(guided_rows(logits), Law(), RngKeys(0), Request())
+        return _registry.select(backend, logits.device).draw(
+            guided_rows(logits), SamplingParams(), RngKeys(0), Request()
+        )
 
     def log_prob(logits: Tensor, backend: str) -> object:
         return gradient(lambda leaf: mk.log_prob(leaf, tokens, backend=backend), logits)
@@ -236,7 +238,7 @@ def count() -> dict[str, dict[str, dict[str, float]]]:
     """Case -> kernel of the `cuda` backend -> its instructions for each logit, and its reads of the logits' size."""
     units = {"smsp__inst_executed.sum": ("instructions", 32), "dram__bytes_read.sum": ("reads", 0.5)}
     command = ["ncu", "--csv", "--print-units", "base", "--clock-control", "none", "--cache-control", "none"]
-    command += ["--metrics", ",".join(units), "--kernel-name", "regex:^(scan|filter|decide|redo|weigh|spin)_kernel"]
+    command += ["--metrics", ",".join(units), "--kernel-name", "regex:^(scan|filter|decide|redo|gradient|spin)_kernel"]
     command += [sys.executable, "-m", "benchmarks.gpu", "--once"]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     names, counts = iter(draw_cases(*DRAW)), {}

@@ -12,14 +12,14 @@ import torch
 
 from benchmarks.cuda_instructions import H100_INSTRUCTIONS_PER_BYTE
 from mdm_kernels._core.kernels import Scores
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 
 LOOPS = {
-    "greedy": (Law(temperature=0.0), Scores.NONE),
-    "inverse CDF": (Law(), Scores.NONE),
-    "inverse CDF, scored": (Law(), Scores.PROCESSED),
-    "Gumbel": (Law(gumbel=True), Scores.NONE),
-    "Gumbel, scored": (Law(gumbel=True), Scores.PROCESSED),
+    "greedy": (SamplingParams(temperature=0.0), Scores.NONE),
+    "inverse CDF": (SamplingParams(), Scores.NONE),
+    "inverse CDF, scored": (SamplingParams(), Scores.PROCESSED),
+    "Gumbel": (SamplingParams(gumbel=True), Scores.NONE),
+    "Gumbel, scored": (SamplingParams(gumbel=True), Scores.PROCESSED),
 }
 ROWS = {
     "bfloat16, aligned": (torch.bfloat16, 128256),
@@ -45,8 +45,8 @@ def main() -> None:
     print(f"Triton {triton.__version__}, sm_{args.arch}: instructions for each logit (and registers), not a timing\n")
     line("Loop", *ROWS)
     line(*["---"] * (len(ROWS) + 1))
-    for name, (law, scores) in LOOPS.items():
-        scans = [compile_draw(args.arch, *row, law, scores, only=["scan"])["scan"] for row in ROWS.values()]
+    for name, (params, scores) in LOOPS.items():
+        scans = [compile_draw(args.arch, *row, params, scores, only=["scan"])["scan"] for row in ROWS.values()]
         line(name, *(f"{len(k.hot_loop) / k.tokens_per_thread:.1f} ({k.resources['REG']})" for k in scans))
     line(
         "an H100's time to read a logit", *(f"{H100_INSTRUCTIONS_PER_BYTE * d.itemsize:.1f}" for d, _ in ROWS.values())

@@ -8,9 +8,9 @@
 
 #include "common/choose.h"
 #include "common/classes.h"
+#include "common/gradient.h"
 #include "common/select.h"
 #include "common/walk.h"
-#include "common/weighing.h"
 
 namespace mdm::binding {
 
@@ -61,7 +61,7 @@ Call parse(py::handle tuple) {
 // For the test that holds each struct to its Python record.
 inline py::dict field_names() {
   py::dict names;
-  names["Law"] = Law::kFields;
+  names["SamplingParams"] = SamplingParams::kFields;
   names["RngKeys"] = RngKeys::kFields;
   names["PerRow"] = PerRow<double>::kFields;
   names["Layout"] = Layout::kFields;
@@ -72,7 +72,7 @@ inline py::dict field_names() {
   names["Penalties"] = Penalties::kFields;
   names["Backward"] = Backward::kFields;
   names["Choice"] = Choice::kFields;
-  names["Toss"] = Toss::kFields;
+  names["CoinFlips"] = CoinFlips::kFields;
   names["Rule"] = Rule::kFields;
   names["Window"] = Window::kFields;
   names["Classes"] = Classes::kFields;

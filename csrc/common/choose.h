@@ -1,4 +1,4 @@
-// The two ways to choose masks without looking at the logits: `Choice` and `Toss` in mdm_kernels/_core/kernels.py.
+// The two ways to choose masks without looking at the logits: `Choice` and `CoinFlips` in mdm_kernels/_core/kernels.py.
 #pragma once
 
 #include "common/random.h"
@@ -18,7 +18,7 @@ struct Choice {
 
 enum class Remask : int { kNever, kCap, kRescale };
 
-struct Toss {
+struct CoinFlips {
   int64_t* x = nullptr;  // [batch, length].
   int64_t mask_id = 0;
   const double *rate_t = nullptr, *rate_s = nullptr;  // [batch].

@@ -31,9 +31,9 @@ struct ClassDraw {
 
   // The value of a token of a valid row, or -inf if it is banned or is -1.
   MDM_INLINE double value(int64_t n, int token) const {
-    const TokenMask& allowed = draw.law.allowed;
+    const TokenMask& allowed = draw.params.allowed;
     const bool counts = token >= 0 && allowed.allows(allowed.row(static_cast<uint32_t>(draw.rows.place(n))), token) &&
-                        !draw.law.exclude.contains(token);
+                        !draw.params.exclude.contains(token);
     return counts ? draw.rows.value(n, token) : -INFINITY;
   }
 

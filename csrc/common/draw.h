@@ -1,7 +1,7 @@
 // A draw, as every C++ kernel sees it. mdm_kernels/_core/kernels.py has the records of the same names.
 #pragma once
 
-#include "common/law.h"
+#include "common/params.h"
 #include "common/random.h"
 
 namespace mdm {
@@ -90,7 +90,7 @@ struct Request {
 
 struct Draw {
   Rows rows;
-  Law law;
+  SamplingParams params;
   RngKeys keys;
   Request request;
   int64_t* tokens = nullptr;  // [size]. On the CPU it may be null, as may the table, if there is a canvas.
@@ -98,7 +98,9 @@ struct Draw {
 
   // The rest are for an entry that is not skipped.
 
-  MDM_INLINE RowLaw row_law(int64_t n) const { return law.at(static_cast<uint32_t>(rows.place(n)), rows.vocabulary); }
+  MDM_INLINE RowParams row_params(int64_t n) const {
+    return params.at(static_cast<uint32_t>(rows.place(n)), rows.vocabulary);
+  }
   MDM_INLINE RowKeys row_keys(int64_t n) const { return keys.at(static_cast<uint32_t>(rows.place(n))); }
   MDM_INLINE double uniform(int64_t n) const {
     return request.uniforms ? request.uniforms[n] : row_keys(n).uniform(kInverseCdf, 0);
@@ -106,7 +108,7 @@ struct Draw {
 
   // If not, the row is invalid.
   MDM_INLINE bool options_in_range(int64_t n) const {
-    return row_law(n).in_range() && (!request.uniforms || (request.uniforms[n] >= 0 && request.uniforms[n] < 1));
+    return row_params(n).in_range() && (!request.uniforms || (request.uniforms[n] >= 0 && request.uniforms[n] < 1));
   }
 
   // The entry's given token, or -1 if it has none within the row.
@@ -124,7 +126,7 @@ struct Draw {
     }
   }
 
-  MDM_FIELDS(rows, law, keys, request, tokens, table)
+  MDM_FIELDS(rows, params, keys, request, tokens, table)
 };
 
 struct RandomWords {

@@ -14,12 +14,12 @@ struct Machine {
 };
 
 Tally run(const Draw& call, Machine machine);         // launch.cpp
-Tally run(const Weighing& call, Machine machine);     // launch.cpp
+Tally run(const Gradient& call, Machine machine);     // launch.cpp
 Tally run(const ClassDraw& call, Machine machine);    // launch.cpp
 Tally run(const Walking& call, Machine machine);      // launch.cpp
 Tally run(const Selection& call, Machine machine);    // select.cpp
 Tally run(const Choice& call, Machine machine);       // choose.cpp
-Tally run(const Toss& call, Machine machine);         // choose.cpp
+Tally run(const CoinFlips& call, Machine machine);    // choose.cpp
 Tally run(const RandomWords& call, Machine machine);  // choose.cpp
 
 }  // namespace mdm::cpu

@@ -68,9 +68,9 @@ Tally run(const Choice& call, Machine) {
   return {};
 }
 
-Tally run(const Toss& call, Machine) {
+Tally run(const CoinFlips& call, Machine) {
   for (int b = 0; b < call.batch; ++b) {
-    const Toss::Chances chances = call.chances(MDM_FAULT_SITE(toss_sequence, b));
+    const CoinFlips::Chances chances = call.chances(MDM_FAULT_SITE(flip_sequence, b));
     for (int l = 0; l < call.length; ++l) call.flip(b * call.length + l, chances);
   }
   return {};

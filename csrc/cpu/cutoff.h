@@ -10,13 +10,13 @@ template <class Real>
 class Filters {
  public:
   // `scratch` has three doubles for each token and one for each block. The weighed row comes last.
-  MDM_INLINE Filters(const Job& job, Row<Real>& row, const RowLaw& own, double* scratch)
+  MDM_INLINE Filters(const Job& job, Row<Real>& row, const RowParams& own, double* scratch)
       : job_(job),
-        law_(job.law),
+        params_(job.params),
         row_(row),
         own_(own),
         scratch_(scratch),
-        weighs_(sizeof(Real) == 4 && own.top_p < 1 && (own.top_k == 0 || job.law.top_p_first)),
+        weighs_(sizeof(Real) == 4 && own.top_p < 1 && (own.top_k == 0 || job.params.top_p_first)),
         weighed_(own.temperature, weighs_ ? reinterpret_cast<float*>(scratch + Nucleus::doubles(job)) : nullptr) {}
 
   // What top-p would like the survey to visit, or null.
@@ -27,13 +27,13 @@ class Filters {
   __attribute__((noinline)) bool apply(Masses<Real>* masses, bool may_be_unsure) {
     const double by_count = own_.top_k > 0 ? top_k_cutoff() : row_.nothing;
     const double by_ratio =
-        own_.min_p > 0 ? min_p_cutoff(row_.top, own_.min_p, own_.temperature, law_.weights) : row_.nothing;
+        own_.min_p > 0 ? min_p_cutoff(row_.top, own_.min_p, own_.temperature, params_.weights) : row_.nothing;
     const auto cut = [&](double by_mass) { row_.set_cutoff(fmax(by_mass, fmax(by_count, by_ratio))); };
     if (own_.top_p == 1) {
       cut(row_.nothing);
       return false;
     }
-    const double least = law_.top_p_first ? row_.nothing : by_count;
+    const double least = params_.top_p_first ? row_.nothing : by_count;
     double crossing;
     if (least == row_.nothing && crossing_of_a_steep_row(crossing)) {
       cut(kept_from(crossing));
@@ -43,7 +43,7 @@ class Filters {
       if (weighs_ && Exp32(own_.temperature).octaves(row_.top) <= Exp32::kMaxOctave / 2) {
         Nucleus nucleus(job_, row_, weighed_, own_.temperature, scratch_);
         const bool is_alone = fmax(by_count, by_ratio) == row_.nothing;
-        if (nucleus.find(own_.top_p, law_.drop_crossing, may_be_unsure && masses && is_alone, crossing)) {
+        if (nucleus.find(own_.top_p, params_.drop_crossing, may_be_unsure && masses && is_alone, crossing)) {
           cut(kept_from(crossing));
           const bool has_masses = masses && fmax(by_count, by_ratio) <= crossing;
           if (has_masses) nucleus.give_masses(*masses);
@@ -58,15 +58,15 @@ class Filters {
 
  private:
   const Job& job_;
-  const Law& law_;
+  const SamplingParams& params_;
   Row<Real>& row_;
-  const RowLaw own_;
+  const RowParams own_;
   double* const scratch_;
   const bool weighs_;
   WeighedRow weighed_;
 
   MDM_INLINE double kept_from(double crossing) const {
-    return law_.drop_crossing && crossing < row_.top ? nextafter(crossing, kInfinity) : crossing;
+    return params_.drop_crossing && crossing < row_.top ? nextafter(crossing, kInfinity) : crossing;
   }
 
   template <class Value>
@@ -91,15 +91,15 @@ class Filters {
   Crossing<double> crossing_among(double least, double& whole) {
     Candidates<double, true> candidates(scratch_, scratch_ + Scratch::row(job_));
     candidates.collect(row_, least);
-    whole = candidates.weigh(Tempering(law_.weights, own_.temperature), row_.top, row_.nothing);
-    return candidates.select(own_.top_p * whole, law_.drop_crossing);
+    whole = candidates.weigh(Tempering(params_.weights, own_.temperature), row_.top, row_.nothing);
+    return candidates.select(own_.top_p * whole, params_.drop_crossing);
   }
 
   // A sure model or a low temperature leaves nearly all the mass in a few blocks. The others can be left unread if the
   // most that they could weigh would not move the crossing. Returns whether that is so.
   bool crossing_of_a_steep_row(double& crossing) {
     constexpr double kMostLeftOut = 0x1p-14;
-    if (law_.weights) return false;
+    if (params_.weights) return false;
     const double least = row_.top + own_.temperature * __builtin_log(kMostLeftOut / (row_.blocks * kBlock));
     int heavy_blocks = 0;
     for (int b = 0; b < row_.blocks; ++b) heavy_blocks += row_.tops[b] >= least;

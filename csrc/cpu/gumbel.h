@@ -14,11 +14,11 @@ class Race {
  public:
   MDM_INLINE Race(const Job& job, Row<Real>& row, double temperature, RowKeys keys)
       : row_(row),
-        tempering_(job.law.weights, temperature),
+        tempering_(job.params.weights, temperature),
         keys_(keys),
         lead_keys_(keys),
-        floor_(job.law.noise_floor),
-        first_token_(job.law.first_token) {}
+        floor_(job.params.noise_floor),
+        first_token_(job.params.first_token) {}
 
   int winner = -1;
 

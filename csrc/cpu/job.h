@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/classes.h"
-#include "common/weighing.h"
+#include "common/gradient.h"
 #include "cpu/fault_site.h"
 
 namespace mdm::cpu {
@@ -30,7 +30,7 @@ MDM_INLINE void with_format(Format format, Use use) {
 }
 
 struct Job : Draw {
-  // With excluded ids, those of block b are law.exclude[excluded_from[b] .. excluded_from[b + 1]). Otherwise null.
+  // With excluded ids, those of block b are params.exclude[excluded_from[b] .. excluded_from[b + 1]). Otherwise null.
   const int32_t* excluded_from = nullptr;
 };
 
@@ -43,7 +43,7 @@ struct Scratch {
   static MDM_INLINE int blocks(const Job& job) { return (job.rows.vocabulary + kBlock - 1) / kBlock; }
   static MDM_INLINE int64_t row(const Job& job) { return padded(int64_t{blocks(job)} * kBlock); }
   static MDM_INLINE int64_t doubles(const Job& job) {
-    const bool selects = !job.law.top_k.is(0) || !job.law.top_p.is(1);
+    const bool selects = !job.params.top_k.is(0) || !job.params.top_p.is(1);
     return kBlockArrays * padded(blocks(job)) + (selects ? 3 * row(job) + padded(blocks(job)) : 0);
   }
 };
@@ -67,7 +67,7 @@ struct Tally {
 };
 
 using DrawRows = Tally (*)(const Job& job, int64_t begin, int64_t end, double* scratch);
-using WeighRows = void (*)(const Job& job, const Weighing& call, int64_t begin, int64_t end);
+using WeighRows = void (*)(const Job& job, const Gradient& call, int64_t begin, int64_t end);
 using DrawClasses = void (*)(const Job& job, const ClassJob& call, int64_t begin, int64_t end, double* scratch);
 
 // What is compiled once for each instruction set.

@@ -1,10 +1,10 @@
 // One row from start to finish. Compiled once for each instruction set, which MDM_ISA names.
 #include "cpu/classes.h"
 #include "cpu/cutoff.h"
+#include "cpu/gradient.h"
 #include "cpu/gumbel.h"
 #include "cpu/inverse_cdf.h"
 #include "cpu/short_rows.h"
-#include "cpu/weigh.h"
 
 namespace mdm::cpu {
 namespace {
@@ -41,14 +41,14 @@ struct Visitors {
 // Returns the token, kInvalid, or for floats kUncertain. Which of two faint tokens ends a nucleus seldom changes the
 // inverse CDF's token, so a first attempt `may_be_unsure` of that.
 template <class Real>
-int draw_row(const Job& job, int64_t n, RowLaw own, double* scratch, RowStats& stats, bool may_be_unsure = true) {
+int draw_row(const Job& job, int64_t n, RowParams own, double* scratch, RowStats& stats, bool may_be_unsure = true) {
   const Scores scores = job.request.scores;
   const bool greedy = own.temperature == 0, is_point = greedy && scores != Scores::kFiltered;
   const bool filtered = own.filtered() && !is_point;
   const bool raw = scores == Scores::kRaw && (own.temperature != 1 || filtered);
   const bool processed = scores != Scores::kNone && !raw && !is_point;
   const bool draws = !greedy && !job.request.take_argmax;
-  const bool races = draws && job.law.gumbel, inverts = draws && !job.law.gumbel;
+  const bool races = draws && job.params.gumbel, inverts = draws && !job.params.gumbel;
   if (greedy) own.temperature = 1;
 
   const int64_t stride = Scratch::padded(Scratch::blocks(job));
@@ -95,7 +95,7 @@ int draw_row(const Job& job, int64_t n, RowLaw own, double* scratch, RowStats& s
 
 // Weights need no exp that float32 could speed up.
 MDM_INLINE bool suits_float32(const Job& job, double temperature) {
-  if (job.request.force_float64 || job.law.weights || always_in_float64(job.rows)) return false;
+  if (job.request.force_float64 || job.params.weights || always_in_float64(job.rows)) return false;
   return temperature == 0 || (temperature >= Exp32::kMinTemperature && temperature <= Exp32::kMaxTemperature);
 }
 
@@ -103,7 +103,7 @@ void finish_row(const Job& job, int64_t n, double* scratch, Tally& tally) {
   int token = kInvalid;
   RowStats stats;
   if (job.options_in_range(n)) {
-    const RowLaw own = job.row_law(n);
+    const RowParams own = job.row_params(n);
     const bool tries_float32 = suits_float32(job, own.temperature);
     token = tries_float32 ? draw_row<float>(job, n, own, scratch, stats) : kUncertain;
     tally.redone += tries_float32 && token == kUncertain;
@@ -159,7 +159,7 @@ Tally draw_rows(const Job& job, int64_t begin, int64_t end, double* scratch) {
   return tally;
 }
 
-void weigh_rows(const Job& job, const Weighing& call, int64_t begin, int64_t end) {
+void weigh_rows(const Job& job, const Gradient& call, int64_t begin, int64_t end) {
   for (int64_t n = begin; n < end; ++n) {
     const Curve curve = call.curve(n);
     if (curve.flat) {

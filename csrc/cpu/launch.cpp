@@ -57,9 +57,9 @@ void on_threads(int threads, Work work) {
 // `index` is the memory that the job's `excluded_from` points into.
 Job job_for(const Draw& call, std::vector<int32_t>& index) {
   Job job = {call};
-  if (job.law.exclude.count == 0) return job;
+  if (job.params.exclude.count == 0) return job;
   index.resize(Scratch::blocks(job) + 1);
-  for (int e = 0; e < job.law.exclude.count; ++e) ++index[job.law.exclude[e] / kBlock + 1];
+  for (int e = 0; e < job.params.exclude.count; ++e) ++index[job.params.exclude[e] / kBlock + 1];
   for (size_t b = 1; b < index.size(); ++b) index[b] += index[b - 1];
   job.excluded_from = index.data();
   return job;
@@ -122,7 +122,7 @@ Tally run(const Draw& call, Machine machine) {
   return {invalid, redone};
 }
 
-Tally run(const Weighing& call, Machine machine) {
+Tally run(const Gradient& call, Machine machine) {
   std::vector<int32_t> index;
   const Job job = job_for(call.draw, index);
   ask_for_huge_pages(call.weights, call.weights_of(job.rows.size));

@@ -15,12 +15,12 @@ class Masses {
   static constexpr int kArrays = 3;
 
   MDM_INLINE Masses(const Job& job, double temperature, bool with_moments, double* scratch)
-      : tempering(job.law.weights, temperature),
+      : tempering(job.params.weights, temperature),
         mass(scratch),
         moment(mass + Scratch::padded(Scratch::blocks(job))),
         unit_(moment + Scratch::padded(Scratch::blocks(job))),
         with_moments_(with_moments),
-        negatives_are_zero_(job.law.negatives_are_zero),
+        negatives_are_zero_(job.params.negatives_are_zero),
         exp_(temperature) {}
 
   const Tempering tempering;

@@ -33,10 +33,10 @@ PYBIND11_MODULE(_cpu_native, module) {
   module.def("field_names", binding::field_names);
   module.def("draw", cpu::bound<Draw>);
   module.def("select", cpu::bound<Selection>);
-  module.def("weigh", cpu::bound<Weighing>);
+  module.def("gradient", cpu::bound<Gradient>);
   module.def("draw_by_class", cpu::bound<ClassDraw>);
   module.def("walk", cpu::bound<Walking>);
   module.def("choose", cpu::bound<Choice>);
-  module.def("toss", cpu::bound<Toss>);
+  module.def("flip_coins", cpu::bound<CoinFlips>);
   module.def("random_words", cpu::bound<RandomWords>);
 }

@@ -117,14 +117,14 @@ class Reader {
   MDM_INLINE Reader(const Job& job, int64_t n)
       : stored{job.rows.data(n), job.rows.format, job.rows.token_stride},
         fused(job.rows.fused()),
-        nothing(job.law.weights ? 0 : -kInfinity),
+        nothing(job.params.weights ? 0 : -kInfinity),
         job_(job),
         entry_(n),
         place_(static_cast<uint32_t>(job.rows.place(n))),
         twin_{job.rows.guidance.distance ? job.rows.twin(n) : nullptr, stored.format, stored.stride},
         bias_{job.rows.bias.values ? job.rows.bias.row(place_) : nullptr, job.rows.bias.format,
               job.rows.bias.token_stride},
-        allowed_(job.law.allowed.row(place_)),
+        allowed_(job.params.allowed.row(place_)),
         plain_blocks_(
             stored.holds_floats() && !twin_.data && has_plain_bias() && !allowed_ ? job.rows.vocabulary / kBlock : 0),
         seen_(job.rows.penalties.keys ? job.rows.penalties.seen(place_, 0) : SeenTokens(nullptr, 0, 0)) {}
@@ -160,13 +160,13 @@ class Reader {
   MDM_INLINE int end_of_plain(int b) {
     if (b >= plain_blocks_ || has_excluded(b) || has_penalty(b)) return b;
     const int token = seen_.token(), end = token / kBlock < plain_blocks_ ? token / kBlock : plain_blocks_;
-    if (!job_.excluded_from || job_.excluded_from[b] == job_.law.exclude.count) return end;
-    const int excluded = job_.law.exclude[job_.excluded_from[b]] / kBlock;
+    if (!job_.excluded_from || job_.excluded_from[b] == job_.params.exclude.count) return end;
+    const int excluded = job_.params.exclude[job_.excluded_from[b]] / kBlock;
     return excluded < end ? excluded : end;
   }
 
   MDM_INLINE bool is_valid(double x) const {
-    return (x >= nothing || (x < 0 && job_.law.negatives_are_zero)) && x < kInfinity;
+    return (x >= nothing || (x < 0 && job_.params.negatives_are_zero)) && x < kInfinity;
   }
 
   template <class Real>
@@ -178,7 +178,7 @@ class Reader {
     }
     if (has_excluded(b))
       for (int e = job_.excluded_from[b]; e < job_.excluded_from[b + 1]; ++e) {
-        Real& x = block.values[job_.law.exclude[e] - b * kBlock];
+        Real& x = block.values[job_.params.exclude[e] - b * kBlock];
         bad_excluded |= !is_valid(x);
         if (MDM_FAULT_SITE(top_excluded, x == block.top)) block.top = NAN;
         x = nothing;
@@ -328,7 +328,7 @@ class Reader {
 
   template <class Real>
   void drop_disallowed(Block<Real> block) const {
-    const TokenMask& mask = job_.law.allowed;
+    const TokenMask& mask = job_.params.allowed;
     const Vector<Real> none = splat(Real(nothing));
     const int count = tokens_in(block.index);
     Real* const values = block.values;

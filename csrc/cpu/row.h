@@ -16,10 +16,10 @@ class Row {
   MDM_INLINE Row(const Job& job, int64_t n, double* tops)
       : blocks(Scratch::blocks(job)),
         rounded(sizeof(Real) == 4 && job.rows.fused()),
-        nothing(sizeof(Real) == 8 && job.law.weights ? 0 : -kInfinity),
+        nothing(sizeof(Real) == 8 && job.params.weights ? 0 : -kInfinity),
         tops(tops),
         top(nothing),
-        clamps_(sizeof(Real) == 8 && job.law.negatives_are_zero),
+        clamps_(sizeof(Real) == 8 && job.params.negatives_are_zero),
         reader_(job, n),
         cutoff_(nothing) {}
 

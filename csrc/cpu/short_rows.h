@@ -14,13 +14,14 @@ class ShortRows {
   static constexpr int kMostTokens = 96, kMostRows = kLanes<double>;
 
   static MDM_INLINE bool suit(const Job& job) {
-    const Law& law = job.law;
+    const SamplingParams& params = job.params;
     if (job.rows.vocabulary > kMostTokens || job.rows.fused()) return false;
-    if (!law.shares_temperature() || law.top_p.values || law.min_p.values || law.allowed.flags) return false;
-    if (law.greedy()) return !law.weights && job.request.scores != Scores::kFiltered;
-    if (law.filtered()) return false;
-    const Tempering tempering(law.weights, law.temperature.value);
-    return law.weights ? tempering.linear : tempering.has_inverse();
+    if (!params.shares_temperature() || params.top_p.values || params.min_p.values || params.allowed.flags)
+      return false;
+    if (params.greedy()) return !params.weights && job.request.scores != Scores::kFiltered;
+    if (params.filtered()) return false;
+    const Tempering tempering(params.weights, params.temperature.value);
+    return params.weights ? tempering.linear : tempering.has_inverse();
   }
 
   // Finds the tokens of up to kMostRows entries, none of them skipped. A close race is left as kUncertain.
@@ -29,7 +30,7 @@ class ShortRows {
     for (int lane = 0; lane < kMostRows; ++lane) rows.numbers_[lane] = numbers[lane < count ? lane : 0];
     rows.read();
     const Scores scores = job.request.scores;
-    const double temperature = job.law.shared_temperature(), scored_at = scores == Scores::kRaw ? 1 : temperature;
+    const double temperature = job.params.shared_temperature(), scored_at = scores == Scores::kRaw ? 1 : temperature;
     const bool has_sums = scores != Scores::kNone && scored_at > 0;
     if (has_sums) rows.weigh(scored_at);
     const Sums sums = has_sums ? rows.sum_all_but_top(scored_at) : Sums{};
@@ -38,7 +39,7 @@ class ShortRows {
       tokens = has_sums ? sums.argmax : rows.argmax();
     } else {
       if (!has_sums || scored_at != temperature) rows.weigh(temperature);
-      tokens = job.law.gumbel ? rows.race() : rows.invert_cdf();
+      tokens = job.params.gumbel ? rows.race() : rows.invert_cdf();
     }
     for (int lane = 0; lane < count; ++lane) {
       found[lane] = rows.valid_[lane] ? tokens[lane] : kInvalid;
@@ -63,7 +64,7 @@ class ShortRows {
   Integers valid_;
 
   MDM_INLINE explicit ShortRows(const Job& job)
-      : job_(job), size_(job.rows.vocabulary), nothing_(splat(job.law.weights ? 0 : -kInfinity)) {}
+      : job_(job), size_(job.rows.vocabulary), nothing_(splat(job.params.weights ? 0 : -kInfinity)) {}
 
   MDM_INLINE void read() {
     const Rows& rows = job_.rows;
@@ -77,16 +78,16 @@ class ShortRows {
     });
     Doubles faults = {}, top = nothing_;
     for (int i = 0; i < size_; ++i) {
-      if (job_.law.negatives_are_zero) values_[i] = values_[i] < 0 ? nothing_ : values_[i];
+      if (job_.params.negatives_are_zero) values_[i] = values_[i] < 0 ? nothing_ : values_[i];
       faults += (values_[i] >= nothing_) & (values_[i] < kInfinity) ? Doubles{} : splat(1.0);
     }
-    for (int e = 0; e < job_.law.exclude.count; ++e) values_[job_.law.exclude[e]] = nothing_;
+    for (int e = 0; e < job_.params.exclude.count; ++e) values_[job_.params.exclude[e]] = nothing_;
     for (int i = 0; i < size_; ++i) top = larger(top, values_[i]);
     top_ = top, valid_ = (faults == 0) & (top > nothing_);
   }
 
   MDM_INLINE void weigh(double temperature) {
-    if (job_.law.weights) {
+    if (job_.params.weights) {
       Doubles scale;
       for (int lane = 0; lane < kMostRows; ++lane) scale[lane] = Tempering::scale(top_[lane]);
       for (int i = 0; i < size_; ++i) weights_[i] = values_[i] * scale;
@@ -158,7 +159,7 @@ class ShortRows {
     Counters counters;
     for (int lane = 0; lane < kMostRows; ++lane) {
       const RowKeys keys = job_.row_keys(numbers_[lane]);
-      const Words words = keys.counter(kGumbelLead, job_.law.first_token / kTokensPerLead);
+      const Words words = keys.counter(kGumbelLead, job_.params.first_token / kTokensPerLead);
       key[lane] = keys.key, counters.w0[lane] = words.w0, counters.w1[lane] = words.w1;
       counters.w2[lane] = words.w2, counters.w3[lane] = words.w3;
     }
@@ -169,7 +170,7 @@ class ShortRows {
                 [&](int k, U64s first, U64s last) { leads[i / 4 + 2 * k] = first, leads[i / 4 + 2 * k + 1] = last; });
 
     // E = -log(1 - v) = 2 atanh(s) with s = v / (2 - v), so three terms of the series bound it from below.
-    const double floor = job_.law.noise_floor;
+    const double floor = job_.params.noise_floor;
     Doubles best = {}, second = {}, best_v = {}, best_weight = {};
     Integers tokens = {};
     for (int i = 0; i < size_; ++i) {

@@ -17,7 +17,7 @@ elseif(NOT CMAKE_CUDA_ARCHITECTURES)
 endif()
 enable_language(CUDA)
 
-pybind11_add_module(_cuda_native NO_EXTRAS module.cpp choose.cu classes.cu draw.cu filter.cu redo.cu select.cu weigh.cu)
+pybind11_add_module(_cuda_native NO_EXTRAS module.cpp choose.cu classes.cu draw.cu filter.cu redo.cu select.cu gradient.cu)
 set_target_properties(_cuda_native PROPERTIES CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Static)
 # No fast math, ever: the error bounds need subnormals, NaN and the order of the sums as written.
 target_compile_options(_cuda_native PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)

@@ -74,7 +74,7 @@ struct Batch {
   }
 
   MDM_DEVICE Temperature temperature_of(const Draw& call, uint32_t i) const {
-    return call.law.shares_temperature() ? temperature : Temperature::of(call.row_law(first + i).temperature);
+    return call.params.shares_temperature() ? temperature : Temperature::of(call.row_params(first + i).temperature);
   }
 
   template <class Real>

@@ -7,8 +7,8 @@
 
 #include "common/choose.h"
 #include "common/classes.h"
+#include "common/gradient.h"
 #include "common/select.h"
-#include "common/weighing.h"
 
 namespace mdm::cuda {
 
@@ -29,18 +29,18 @@ std::string problem_with(int device);
 int64_t workspace_bytes(const Queue& queue, const Draw& call);
 int64_t workspace_bytes(const Queue& queue, const Selection& call);
 int64_t workspace_bytes(const Queue& queue, const Choice& call);
-inline int64_t workspace_bytes(const Queue&, const Weighing&) { return 0; }
+inline int64_t workspace_bytes(const Queue&, const Gradient&) { return 0; }
 inline int64_t workspace_bytes(const Queue&, const ClassDraw&) { return 0; }
-inline int64_t workspace_bytes(const Queue&, const Toss&) { return 0; }
+inline int64_t workspace_bytes(const Queue&, const CoinFlips&) { return 0; }
 inline int64_t workspace_bytes(const Queue&, const RandomWords&) { return 0; }
 
 // These return without waiting for the device, and throw std::runtime_error if a launch fails.
 void run(const Queue& queue, const Draw& call, char* workspace);
 void run(const Queue& queue, const Selection& call, char* workspace);
-void run(const Queue& queue, const Weighing& call, char* workspace);
+void run(const Queue& queue, const Gradient& call, char* workspace);
 void run(const Queue& queue, const ClassDraw& call, char* workspace);
 void run(const Queue& queue, const Choice& call, char* workspace);
-void run(const Queue& queue, const Toss& call, char* workspace);
+void run(const Queue& queue, const CoinFlips& call, char* workspace);
 void run(const Queue& queue, const RandomWords& call, char* workspace);
 
 }  // namespace mdm::cuda

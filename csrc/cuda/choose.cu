@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kChooseThreads) choose_kernel(const Choice cal
   }
 }
 
-__global__ void __launch_bounds__(kItemThreads) toss_kernel(const Toss call) {
+__global__ void __launch_bounds__(kItemThreads) flip_coins_kernel(const CoinFlips call) {
   for_each_item(int64_t{call.batch} * call.length,
                 [&](uint32_t place) { call.flip(place, call.chances(place / call.length)); });
 }
@@ -62,9 +62,9 @@ void run(const Queue& queue, const Choice& call, char* workspace) {
   launch(queue, shape, choose_kernel, call, reinterpret_cast<int32_t*>(workspace));
 }
 
-void run(const Queue& queue, const Toss& call, char*) {
+void run(const Queue& queue, const CoinFlips& call, char*) {
   enter(queue);
-  launch(queue, shape_for_items(int64_t{call.batch} * call.length), toss_kernel, call);
+  launch(queue, shape_for_items(int64_t{call.batch} * call.length), flip_coins_kernel, call);
 }
 
 void run(const Queue& queue, const RandomWords& call, char*) {

@@ -26,8 +26,8 @@ class ClassTokens {
       : call_(call),
         entry_(n),
         members_(call.classes.members + call.classes.starts[c]),
-        allowed_(call.draw.law.allowed.row(static_cast<uint32_t>(call.draw.rows.place(n)))),
-        temperature_(call.draw.row_law(n).temperature),
+        allowed_(call.draw.params.allowed.row(static_cast<uint32_t>(call.draw.rows.place(n)))),
+        temperature_(call.draw.row_params(n).temperature),
         cutoff_(call.cutoff(n)) {
     const int stretch = (call.classes.count(c) + blockDim.x - 1) / blockDim.x * kLanes;
     begin_ = warp_in_block() * stretch;
@@ -62,12 +62,12 @@ class ClassTokens {
  private:
   // -inf for a banned token, and +inf for one that makes the row invalid.
   MDM_DEVICE double value_at(int i) const {
-    const Law& law = call_.draw.law;
+    const SamplingParams& params = call_.draw.params;
     const int token = members_[i];
-    if (!law.allowed.allows(allowed_, token)) return -INFINITY;
+    if (!params.allowed.allows(allowed_, token)) return -INFINITY;
     const double x = call_.draw.rows.value(entry_, token);
     if (!(x < INFINITY)) return INFINITY;
-    return law.exclude.contains(token) ? -INFINITY : x;
+    return params.exclude.contains(token) ? -INFINITY : x;
   }
 
   MDM_DEVICE double gap_at(int i) const {

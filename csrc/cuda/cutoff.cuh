@@ -23,14 +23,14 @@ class CutoffSearch {
  public:
   MDM_DEVICE CutoffSearch(const Draw& call, const Batch& batch, uint32_t i, Histogram<Real>& histogram,
                           const Slice<Real>& slice)
-      : law_(call.law),
-        own_(call.row_law(batch.first + i)),
+      : params_(call.params),
+        own_(call.row_params(batch.first + i)),
         needed_(own_.filtered() && (own_.temperature != 0 || call.request.scores == Scores::kFiltered)),
         has_masses_(!batch.exact),
         row_(call, batch.first + i),
         summaries_(batch.summaries_of(i)),
         tiles_(batch.tiles),
-        weigher_{batch.temperature_of(call, i), call.law.weights},
+        weigher_{batch.temperature_of(call, i), call.params.weights},
         arrivals_(batch.arrivals + i),
         histogram_(histogram),
         slice_(slice) {}
@@ -39,15 +39,15 @@ class CutoffSearch {
   MDM_DEVICE double find() {
     if (!needed_) return -kInfinity;
     find_tops();
-    if (!is_drawable(top_, law_)) return -kInfinity;
+    if (!is_drawable(top_, params_)) return -kInfinity;
     if (own_.top_p < 1 && kCoarse && !weigher_.covers(top_)) return NAN;
 
-    const Real lowest = stepped<Real>(nothing(law_), 1);
+    const Real lowest = stepped<Real>(nothing(params_), 1);
     Real kept = lowest;
     // A loop, so that top-k and both tries of top-p share one copy of the search.
 #pragma unroll 1
     for (int stage = own_.top_k > 0 ? kTopK : kScannedTopP; stage == kTopK || own_.top_p < 1; ++stage) {
-      const Real least = law_.top_p_first ? lowest : kept;
+      const Real least = params_.top_p_first ? lowest : kept;
       if (stage == kScannedTopP && least > lowest) continue;
       const Goal goal = stage == kTopK ? Goal{0, own_.top_k - 0.5, least_top_} : top_p_goal(stage, least);
       if (!(goal.target >= 0)) {
@@ -59,7 +59,7 @@ class CutoffSearch {
       if (stage == kTopK) {
         if (crossed.found) kept = crossed.least;
       } else if (is_certain(stage, goal, crossed)) {
-        const bool drops = law_.drop_crossing && crossed.least < top_;
+        const bool drops = params_.drop_crossing && crossed.least < top_;
         if (crossed.found) kept = fmax(kept, stepped(crossed.least, drops));
         break;
       } else if (stage == kWeighedTopP) {
@@ -67,7 +67,7 @@ class CutoffSearch {
       }
     }
     if (own_.min_p == 0) return kept;
-    return fmax(double{kept}, min_p_cutoff(top_, own_.min_p, weigher_.temperature.value, law_.weights));
+    return fmax(double{kept}, min_p_cutoff(top_, own_.min_p, weigher_.temperature.value, params_.weights));
   }
 
   // True in one of a row's blocks.
@@ -93,7 +93,7 @@ class CutoffSearch {
     for (int tile = lane(); tile < tiles_; tile += kLanes) {
       const Real top = top_of(tile);
       most = fmax(most, top);
-      if (top > nothing(law_)) least = fmin(least, top);
+      if (top > nothing(params_)) least = fmin(least, top);
     }
     top_ = team_max(most);
     least_top_ = -team_max(-least);
@@ -127,7 +127,7 @@ class CutoffSearch {
     double mass = 0;
     for_each_tile(least, 0, 1, [&](int index) {
       Tile<Real> tile(row_, index);
-      tile.drop_below(least, nothing(law_));
+      tile.drop_below(least, nothing(params_));
       tile.for_each_group([&](const Real(&x)[kGroup], int) {
         double weights[kGroup];
         weigher_.weigh_each(x, frame, weights);
@@ -146,13 +146,13 @@ class CutoffSearch {
     const double scale = bit_cast<double>(static_cast<uint64_t>(62 - exponent + 1023) << 52);
     total_ = mass * scale;
     // To keep the token that reaches the target is to look for the one that exceeds the float just below it.
-    const double target = own_.top_p * total_ * (law_.drop_crossing ? 1 : 1 - 0x1p-53);
+    const double target = own_.top_p * total_ * (params_.drop_crossing ? 1 : 1 - 0x1p-53);
 
     // Tokens that each weigh under 1 / V of what top-p drops are all dropped. Few rows have their cutoff near that.
     const float dropped = static_cast<float>((1 - own_.top_p) * mass / weigher_.weight(top_, weigher_.frame(top_)));
     const float bits = fminf(approximate_log2_of_any(3 * dropped / row_.vocabulary()), 0);
     const Real reach = bits * static_cast<Real>(weigher_.temperature.value);
-    const Real floor = law_.weights ? top_ * approximate_exp2(reach) : top_ + reach * static_cast<Real>(kLn2);
+    const Real floor = params_.weights ? top_ * approximate_exp2(reach) : top_ + reach * static_cast<Real>(kLn2);
     return {scale, target, static_cast<Real>(fmin(floor, top_))};
   }
 
@@ -222,8 +222,8 @@ class CutoffSearch {
     }
   }
 
-  const Law& law_;
-  const RowLaw own_;
+  const SamplingParams& params_;
+  const RowParams own_;
   const bool needed_, has_masses_;
   const Row row_;
   const Summary* const summaries_;

@@ -21,11 +21,11 @@ class Decision {
         tiles_(batch.tiles),
         coarse_(coarse),
         cutoff_(batch.cutoff_of<Real>(i)),
-        weigher_{batch.temperature_of(call, i), call.law.weights} {}
+        weigher_{batch.temperature_of(call, i), call.params.weights} {}
 
   MDM_DEVICE Result decide() {
     find_top();
-    if (!is_drawable(top_, call_.law)) return {};
+    if (!is_drawable(top_, call_.params)) return {};
     if (cutoff_ != cutoff_) return {kUndecided};
     const bool greedy = weigher_.temperature.greedy;
     const Scores scores = call_.request.scores;
@@ -34,7 +34,7 @@ class Decision {
 
     int token = kNoToken;
     const bool draws = !greedy && !call_.request.take_argmax;
-    if (draws) token = call_.law.gumbel ? race() : invert_cdf();
+    if (draws) token = call_.params.gumbel ? race() : invert_cdf();
     if (token == kUndecided || (draws && !scoring)) return {token};
     Tile<Real> tile(row_, top_tile_);
     const int argmax = find(tile, top_);
@@ -97,7 +97,7 @@ class Decision {
 
     Tile<Real> tile(row_, among_tiles.index);
     const Real own_top = sizeof(Real) == 4 ? lane_top(tile) : top_;
-    tile.drop_below(cutoff_, nothing(call_.law));
+    tile.drop_below(cutoff_, nothing(call_.params));
     Crossing among_tokens;
     among_tokens.passed = among_tiles.before;
     tile.for_each_group([&](const Real(&x)[kGroup], int first) {
@@ -119,7 +119,7 @@ class Decision {
 
   MDM_DEVICE int race() const {
     const Weigher<double> fine{weigher_.temperature, weigher_.weights};
-    const Noise noise(call_.law, call_.row_keys(n_));
+    const Noise noise(call_.params, call_.row_keys(n_));
     const double base = fine.level(top_);
     const auto bound = [&](int t) -> double {
       if (t >= tiles_ || summaries_[t].key == -kInfinity) return -kInfinity;
@@ -140,7 +140,7 @@ class Decision {
       const double own = (start < 0 ? lane() == 0 : t != favourite) ? bound(t) : -kInfinity;
       for (unsigned left = kAllLanes; (left &= __ballot_sync(kAllLanes, own >= leader.score)); left &= left - 1) {
         LazyTile<Real> tile(row_, __shfl_sync(kAllLanes, t, lowest_bit(left)));
-        tile.drop_below(cutoff_, nothing(call_.law));
+        tile.drop_below(cutoff_, nothing(call_.params));
         tile.for_each_group([&](const double (&x)[kGroup], int first) {
           double log_weights[kGroup];
           fine.log_ratios(x, base, log_weights);

@@ -15,17 +15,18 @@ constexpr int64_t kMostTiles = int64_t{1} << 30;
 
 // A greedy row's filters matter only to its statistics.
 bool needs_cutoffs(const Draw& call) {
-  return call.law.filtered() && (!call.law.greedy() || call.request.scores == Scores::kFiltered);
+  return call.params.filtered() && (!call.params.greedy() || call.request.scores == Scores::kFiltered);
 }
 
 // Besides top-p, nothing but a sum can leave a row undecided.
 bool needs_sums(const Draw& call) {
-  return call.request.scores != Scores::kNone || !(call.law.gumbel || call.law.greedy());
+  return call.request.scores != Scores::kNone || !(call.params.gumbel || call.params.greedy());
 }
 
 bool needs_float64(const Draw& call) {
-  const Law& law = call.law;
-  const bool tempered_weights = law.weights && law.shares_temperature() && !law.greedy() && law.temperature.value != 1;
+  const SamplingParams& params = call.params;
+  const bool tempered_weights =
+      params.weights && params.shares_temperature() && !params.greedy() && params.temperature.value != 1;
   return always_in_float64(call.rows) || call.request.force_float64 || (tempered_weights && needs_sums(call));
 }
 
@@ -70,8 +71,8 @@ void launch_scan(const Queue& queue, const Draw& call, Batch batch) {
 void scan(const Queue& queue, const Draw& call, const Batch& batch) {
   const bool scored = call.request.scores != Scores::kNone;
   if (has_wide_values(call.rows)) {
-    (call.law.gumbel ? launch_scan<double, true, true> : launch_scan<double, false, true>)(queue, call, batch);
-  } else if (call.law.gumbel) {
+    (call.params.gumbel ? launch_scan<double, true, true> : launch_scan<double, false, true>)(queue, call, batch);
+  } else if (call.params.gumbel) {
     (scored ? launch_scan<float, true, true> : launch_scan<float, true, false>)(queue, call, batch);
   } else {
     (scored ? launch_scan<float, false, true> : launch_scan<float, false, false>)(queue, call, batch);
@@ -81,8 +82,8 @@ void scan(const Queue& queue, const Draw& call, const Batch& batch) {
 // The scan that filters need first: it gives the tops, the masses for top-p, and the scores that no filter changes.
 Draw survey_for(const Draw& call, bool exact) {
   Draw survey = call;
-  survey.law.gumbel = false;
-  survey.request.take_argmax = exact || call.law.top_p.is(1);
+  survey.params.gumbel = false;
+  survey.request.take_argmax = exact || call.params.top_p.is(1);
   if (exact || call.request.scores != Scores::kRaw) survey.request.scores = Scores::kNone;
   return survey;
 }
@@ -104,7 +105,7 @@ void draw_batch(const Queue& queue, const Draw& call, const Batch& batch, const 
   }
   (has_wide_values(call.rows) ? decide<double> : decide<float>)(queue, call, batch);
 
-  const bool may_be_unsure = batch.cutoffs && !call.law.top_p.is(1) && !batch.exact && !has_wide_values(call.rows);
+  const bool may_be_unsure = batch.cutoffs && !call.params.top_p.is(1) && !batch.exact && !has_wide_values(call.rows);
   if (may_be_unsure) find_unsure_cutoffs(queue, call, batch);
   if (needs_sums(call) || may_be_unsure || batch.exact || batch.width) redo(queue, call, batch, contest, 0);
   if (contest.may_doubt) redo(queue, call, batch, contest, 1);
@@ -125,7 +126,7 @@ int64_t draw_workspace_bytes(const Queue& queue, const Draw& call, int width) {
   if (are_short(call.rows)) return 0;
   Arrays arrays(nullptr);
   const Batch batch = batch_in(arrays, queue, call, width);
-  if (call.law.filtered()) arrays.take<char>(filter_workspace_bytes(queue, call.rows, batch.rows));
+  if (call.params.filtered()) arrays.take<char>(filter_workspace_bytes(queue, call.rows, batch.rows));
   return arrays.bytes();
 }
 
@@ -135,7 +136,7 @@ void draw(const Queue& queue, const Draw& call, const Contest& contest, char* wo
   Arrays arrays(workspace);
   Batch batch = {0, static_cast<uint32_t>(call.rows.size)};
   if (!are_short(call.rows)) batch = batch_in(arrays, queue, call, selection.window.width);
-  batch.temperature = Temperature::of(call.law.shared_temperature());
+  batch.temperature = Temperature::of(call.params.shared_temperature());
   batch.candidates = {selection.window.flags, canvas.tokens, canvas.mask_id};
   if (are_short(call.rows)) return draw_short_rows(queue, call, batch);
 

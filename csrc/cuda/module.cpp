@@ -28,9 +28,9 @@ PYBIND11_MODULE(_cuda_native, module) {
   module.def("field_names", binding::field_names);
   module.def("draw", cuda::bound<Draw>);
   module.def("select", cuda::bound<Selection>);
-  module.def("weigh", cuda::bound<Weighing>);
+  module.def("gradient", cuda::bound<Gradient>);
   module.def("draw_by_class", cuda::bound<ClassDraw>);
   module.def("choose", cuda::bound<Choice>);
-  module.def("toss", cuda::bound<Toss>);
+  module.def("flip_coins", cuda::bound<CoinFlips>);
   module.def("random_words", cuda::bound<RandomWords>);
 }

@@ -24,22 +24,22 @@ class PackedRow {
         n_(n),
         width_(width),
         first_((lane() & (width - 1)) * kGroup),
-        own_(live ? call.row_law(n) : RowLaw{0, 0, 1, 0}),
-        weigher_{live ? batch.temperature_of(call, n) : batch.temperature, call.law.weights} {
+        own_(live ? call.row_params(n) : RowParams{0, 0, 1, 0}),
+        weigher_{live ? batch.temperature_of(call, n) : batch.temperature, call.params.weights} {
     double values[1][kGroup] = {};
     if (live) Row(call, n).read(first_, values);
     double own = values[0][0];
 #pragma unroll
     for (int k = 1; k < kGroup; ++k) own = max_or_nan(own, values[0][k]);
     top_ = team_max(own < kInfinity ? own : kInfinity, width);
-    valid_ = live && is_drawable(top_, call.law);
+    valid_ = live && is_drawable(top_, call.params);
     if (!valid_) top_ = 1;
 #pragma unroll
-    for (int k = 0; k < kGroup; ++k) x_[k] = valid_ ? values[0][k] : first_ + k ? nothing(call.law) : top_;
+    for (int k = 0; k < kGroup; ++k) x_[k] = valid_ ? values[0][k] : first_ + k ? nothing(call.params) : top_;
   }
 
   MDM_DEVICE Result decide() {
-    const Law& law = call_.law;
+    const SamplingParams& params = call_.params;
     const bool greedy = weigher_.temperature.greedy;
     int argmax = kNoToken;
 #pragma unroll
@@ -48,20 +48,20 @@ class PackedRow {
 
     double weights[kGroup] = {}, kept[kGroup];
     const bool draws = !greedy && !call_.request.take_argmax;
-    const bool inverting = !law.gumbel && __any_sync(kAllLanes, draws);
-    if (inverting || !law.top_p.is(1)) weigher_.weigh_each(x_, weigher_.frame(top_), weights);
-    const double cutoff = law.filtered() ? find_cutoff(weights) : -kInfinity;
+    const bool inverting = !params.gumbel && __any_sync(kAllLanes, draws);
+    if (inverting || !params.top_p.is(1)) weigher_.weigh_each(x_, weigher_.frame(top_), weights);
+    const double cutoff = params.filtered() ? find_cutoff(weights) : -kInfinity;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
-      kept[k] = x_[k] < cutoff ? nothing(law) : x_[k];
+      kept[k] = x_[k] < cutoff ? nothing(params) : x_[k];
       weights[k] = x_[k] < cutoff ? 0 : weights[k];
     }
 
     int token = argmax;
-    if (law.gumbel) {
+    if (params.gumbel) {
       weigher_.log_ratios(kept, weigher_.level(top_), weights);
       Leader leader;
-      leader.race(weights, first_, Noise(law, valid_ ? call_.row_keys(n_) : RowKeys{}), width_);
+      leader.race(weights, first_, Noise(params, valid_ ? call_.row_keys(n_) : RowKeys{}), width_);
       token = leader.token;
     } else if (inverting) {
       Crossing crossing;
@@ -127,7 +127,7 @@ class PackedRow {
 
   // A token stays if the mass above it leaves room. Tokens below `floor` have no mass.
   MDM_DEVICE double top_p_cutoff(const double (&weights)[kGroup], double floor) const {
-    const bool drop = call_.law.drop_crossing;
+    const bool drop = call_.params.drop_crossing;
     double amounts[kGroup], above[kGroup], least = top_;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) amounts[k] = x_[k] >= floor ? weights[k] : 0;
@@ -140,7 +140,7 @@ class PackedRow {
 
   // Every team searches for a cutoff that any team needs.
   MDM_DEVICE double find_cutoff(const double (&weights)[kGroup]) const {
-    const Law& law = call_.law;
+    const SamplingParams& params = call_.params;
     double cutoff = -kInfinity;
     const bool searches_top_k = __any_sync(kAllLanes, own_.top_k > 0);  // Fault site: teams_in_step
     if (searches_top_k) {
@@ -148,11 +148,11 @@ class PackedRow {
       if (own_.top_k > 0) cutoff = least;
     }
     if (__any_sync(kAllLanes, own_.top_p < 1)) {
-      const double least = top_p_cutoff(weights, law.top_p_first ? -kInfinity : cutoff);
+      const double least = top_p_cutoff(weights, params.top_p_first ? -kInfinity : cutoff);
       if (own_.top_p < 1) cutoff = fmax(cutoff, least);
     }
     if (own_.min_p == 0) return cutoff;
-    return fmax(cutoff, min_p_cutoff(top_, own_.min_p, weigher_.temperature.value, law.weights));
+    return fmax(cutoff, min_p_cutoff(top_, own_.min_p, weigher_.temperature.value, params.weights));
   }
 
   MDM_DEVICE double value_of(int token) const {
@@ -187,7 +187,7 @@ class PackedRow {
   const Draw& call_;
   const int64_t n_;
   const int width_, first_;
-  const RowLaw own_;
+  const RowParams own_;
   const Weigher<double> weigher_;
   double x_[kGroup], top_;
   bool valid_;

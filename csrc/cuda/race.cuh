@@ -11,13 +11,15 @@ constexpr float kBoundOffset = 16 + 0x1p-14f;
 
 class Noise {
  public:
-  MDM_DEVICE Noise(const Law& law, const RowKeys& keys)
-      : keys_(keys), law_(law), shift_(static_cast<float>(static_cast<int>(law.noise_floor * 0x1p16) - (1 << 23))) {}
+  MDM_DEVICE Noise(const SamplingParams& params, const RowKeys& keys)
+      : keys_(keys),
+        params_(params),
+        shift_(static_cast<float>(static_cast<int>(params.noise_floor * 0x1p16) - (1 << 23))) {}
 
   // For each token of a group, an integer that is at most 2^16 (E + floor): E is at least v, which is at least its
   // lead.
   MDM_DEVICE void least(int first, float (&result)[kGroup]) const {
-    const Words w = keys_.words(kGumbelLead, (law_.first_token + first) / kGroup);
+    const Words w = keys_.words(kGumbelLead, (params_.first_token + first) / kGroup);
     const uint32_t words[] = {w.w0, w.w1, w.w2, w.w3};
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
@@ -28,18 +30,18 @@ class Noise {
 
   // A positive bound for a token whose `least` is 0, from its next 16 bits, or 2^-53 if those are 0 as well.
   MDM_DEVICE float least_from_tail(int token) const {
-    return fmaxf((keys_.words(kGumbelTail, law_.first_token + token).w0 >> 16) * 0x1p-16f, 0x1p-53f);
+    return fmaxf((keys_.words(kGumbelTail, params_.first_token + token).w0 >> 16) * 0x1p-16f, 0x1p-53f);
   }
 
   // -log(E + floor), given the token's `least`.
   MDM_DEVICE double gumbel(int token, float least) const {
     const uint32_t lead = bit_cast<uint32_t>(least - shift_) & 0xffff;
-    return -log(keys_.exponential(law_.first_token + token, lead) + law_.noise_floor);
+    return -log(keys_.exponential(params_.first_token + token, lead) + params_.noise_floor);
   }
 
  private:
   RowKeys keys_;
-  const Law& law_;
+  const SamplingParams& params_;
   float shift_;
 };
 

@@ -7,7 +7,7 @@
 namespace mdm::cuda {
 
 // The value of a token that cannot be drawn.
-MDM_DEVICE float nothing(const Law& law) { return law.weights ? 0.0f : -kInfinity; }
+MDM_DEVICE float nothing(const SamplingParams& params) { return params.weights ? 0.0f : -kInfinity; }
 
 // Whether float32 may not hold the values.
 inline bool has_wide_values(const Rows& rows) { return rows.format == Format::kFloat64 || rows.fused(); }
@@ -17,7 +17,7 @@ class Row {
  public:
   MDM_DEVICE Row(const Draw& call, int64_t n)
       : rows_(call.rows),
-        law_(call.law),
+        params_(call.params),
         place_(static_cast<uint32_t>(rows_.place(n))),
         logits_(rows_.data(n)),
         twin_(rows_.guidance.distance ? rows_.twin(n) : nullptr),
@@ -40,13 +40,13 @@ class Row {
   template <class Real, int kGroups>
   MDM_DEVICE void read(int first, Real (&x)[kGroups][kGroup]) const {
     load(first, x);
-    if (law_.weights) settle_negatives(x);
-    if (law_.allowed.flags) keep_allowed(first, x);
-    if (any_excluded(law_.exclude, first, first + extent(kGroups))) exclude(first, x);
+    if (params_.weights) settle_negatives(x);
+    if (params_.allowed.flags) keep_allowed(first, x);
+    if (any_excluded(params_.exclude, first, first + extent(kGroups))) exclude(first, x);
   }
 
   MDM_DEVICE bool is_banned(int token) const {
-    return !law_.allowed.allows(law_.allowed.row(place_), token) || law_.exclude.contains(token);
+    return !params_.allowed.allows(params_.allowed.row(place_), token) || params_.exclude.contains(token);
   }
 
   // One value, before any ban.
@@ -85,7 +85,7 @@ class Row {
             : term == kTwin ? twin_
                             : logits_,
             is_bias ? rows_.bias.format : rows_.format, is_bias ? rows_.bias.token_stride : rows_.token_stride,
-            rows_.vocabulary, law_.weights};
+            rows_.vocabulary, params_.weights};
   }
 
   // Unless it is unrolled, the terms share one copy of the loads for each format and alignment.
@@ -167,16 +167,16 @@ class Row {
 
   template <class Real, int kGroups>
   MDM_DEVICE void settle_negatives(Real (&x)[kGroups][kGroup]) const {
-    const Real replacement = law_.negatives_are_zero ? 0.0f : NAN;
+    const Real replacement = params_.negatives_are_zero ? 0.0f : NAN;
     fill(x, [&](int j, int k) { return x[j][k] < 0 ? replacement : x[j][k]; });
   }
 
   template <class Real, int kGroups>
   MDM_DEVICE void keep_allowed(int first, Real (&x)[kGroups][kGroup]) const {
-    const uint8_t* const mask = law_.allowed.row(place_);
-    const unsigned bits = law_.allowed.packed ? allowed_by_bits<kGroups>(mask, rows_.vocabulary, first)
-                                              : allowed_by_flags<kGroups>(mask, rows_.vocabulary, first);
-    const Real gone = nothing(law_);
+    const uint8_t* const mask = params_.allowed.row(place_);
+    const unsigned bits = params_.allowed.packed ? allowed_by_bits<kGroups>(mask, rows_.vocabulary, first)
+                                                 : allowed_by_flags<kGroups>(mask, rows_.vocabulary, first);
+    const Real gone = nothing(params_);
     fill(x, [&](int j, int k) { return bits >> (j * kGroup + k) & 1 ? x[j][k] : gone; });
   }
 
@@ -184,14 +184,14 @@ class Row {
   MDM_DEVICE void exclude(int first, Real (&x)[kGroups][kGroup]) const {
     unsigned bits = 0;
 #pragma unroll 1
-    for (int j = 0; j < kGroups; ++j) bits |= excluded_bits(law_.exclude, first + j * kStripe) << j * kGroup;
+    for (int j = 0; j < kGroups; ++j) bits |= excluded_bits(params_.exclude, first + j * kStripe) << j * kGroup;
     if (!bits) return;
-    const Real gone = nothing(law_);
+    const Real gone = nothing(params_);
     fill(x, [&](int j, int k) { return bits >> (j * kGroup + k) & 1 && x[j][k] < kInfinity ? gone : x[j][k]; });
   }
 
   const Rows& rows_;
-  const Law& law_;
+  const SamplingParams& params_;
   const uint32_t place_;  // The mask's row is found at each use, which saves a register.
   const char *const logits_, *const twin_, *const bias_;
   const int64_t* seen_;  // The penalties' keys.

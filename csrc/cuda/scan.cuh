@@ -20,17 +20,17 @@ template <class Real, Pass kPass, bool kGumbel = true, bool kScored = true>
 class Scanner {
  public:
   MDM_DEVICE Scanner(const Draw& call, const Batch& batch, uint32_t i, Real cutoff)
-      : law_(call.law),
+      : params_(call.params),
         row_(call, batch.first + i),
-        drawn_{batch.temperature_of(call, i), !kFused && law_.weights},
+        drawn_{batch.temperature_of(call, i), !kFused && params_.weights},
         scored_{scored_temperature(call, drawn_.temperature), false},
-        noise_(law_, call.row_keys(batch.first + i)),
+        noise_(params_, call.row_keys(batch.first + i)),
         summaries_(batch.summaries_of(i)),
         cutoff_(cutoff),
         filtered_(kPass != Pass::kFirst && batch.cutoffs),
         knows_tops_(kPass == Pass::kExact && batch.has_tops),
         draws_(!drawn_.temperature.greedy && !call.request.take_argmax),
-        gumbel_(kGumbel && (kPass == Pass::kFirst || law_.gumbel)),
+        gumbel_(kGumbel && (kPass == Pass::kFirst || params_.gumbel)),
         raw_(kScored && kPass != Pass::kFiltered && call.request.scores == Scores::kRaw),
         processed_(kScored && scores_survivors(call, drawn_.temperature)) {}
 
@@ -44,12 +44,12 @@ class Scanner {
     const Real top = team_max(own_top);
     double key = no_key();
     Sums scored{0, 0};
-    if (is_drawable(top, law_)) {
+    if (is_drawable(top, params_)) {
       const bool survives = !filtered_ || top >= cutoff_;
       const bool drawing = survives && draws_;
-      if (survives && filtered_ && !raw_) tile.drop_below(cutoff_, nothing(law_));
+      if (survives && filtered_ && !raw_) tile.drop_below(cutoff_, nothing(params_));
       if (raw_ || (survives && processed_)) scored = sums<true>(scored_, tile, own_top, top);
-      if (drawing && filtered_ && raw_) tile.drop_below(cutoff_, nothing(law_));
+      if (drawing && filtered_ && raw_) tile.drop_below(cutoff_, nothing(params_));
       if (drawing && gumbel_) {
         key = race_bound(tile, row_, noise_, drawn_, top);
       } else if (drawing) {
@@ -93,7 +93,7 @@ class Scanner {
     if (raw_ || processed_) summaries_[index].scored = scored;
   }
 
-  const Law& law_;
+  const SamplingParams& params_;
   const Row row_;
   const Weigher<Real> drawn_, scored_;
   const Noise noise_;

@@ -98,8 +98,8 @@ MDM_DEVICE Real lane_top(const AnyTile& tile) {
 
 // Whether a row or a tile with this top has something to draw, and nothing invalid.
 template <class Real>
-MDM_DEVICE bool is_drawable(Real top, const Law& law) {
-  return top > nothing(law) && top < kInfinity;
+MDM_DEVICE bool is_drawable(Real top, const SamplingParams& params) {
+  return top > nothing(params) && top < kInfinity;
 }
 
 // The lowest token of the tile that has this value.

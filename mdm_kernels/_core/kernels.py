@@ -1,7 +1,7 @@
 """What a kernel is given and what it must return. `backends/_reference/` is the specification of the results.
 
 csrc/common has a struct with the same fields for each record here. Callers have checked every argument. Tensors are on
-the backend's device and, apart from the logits, the bias and `Law.allowed`, contiguous.
+the backend's device and, apart from the logits, the bias and `SamplingParams.allowed`, contiguous.
 """
 
 import abc
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 
 
 class RunIds(tuple[int, ...]):
-    """Sorted ids that serve a whole run, as `Law.exclude` or `Rule.last`. A backend converts and uploads them once.
+    """Sorted ids that serve a whole run, as `exclude` or `last`. A backend converts and uploads them once.
 
     An op may keep nothing on a GPU between calls: torch.compile's CUDA graphs refuse a tensor that outlives its call.
     """
@@ -156,10 +156,10 @@ class Remask(enum.IntEnum):
     RESCALE = 2
 
 
-class Toss(NamedTuple):
+class CoinFlips(NamedTuple):
     """Flip the coin of each position for an ancestral step, as the mask rate falls from `rate_t` to `rate_s`."""
 
-    x: Tensor  # int64 [B, L], with B, L >= 1. Known tokens that lose their toss are masked in place.
+    x: Tensor  # int64 [B, L], with B, L >= 1. Known tokens that lose their flip are masked in place.
     mask_id: int
     rate_t: Tensor  # float64 [B].
     rate_s: Tensor
@@ -194,7 +194,7 @@ class Rule(NamedTuple):
     last: Sequence[int] = ()  # Sorted, distinct and below 2^26. Candidates that drew one go after all the others.
     round_to: int = -1  # The format that a confidence is rounded to first, or -1.
     counted: int = -1  # An excluded id whose weight is put back into a RAW probability's denominator, or -1.
-    # It is for laws with no `allowed`.
+    # It is for params with no `allowed`.
 
 
 class Window(NamedTuple):
@@ -297,20 +297,27 @@ class Backend(abc.ABC):
         """Why this backend cannot serve tensors on `device`, or None if it can."""
 
     @abc.abstractmethod
-    def draw(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
+    def draw(self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
         """Draw one token for each of N >= 1 entries.
 
         Tokens are always float64's. Statistics are within 1e-5. The log-probability, the entropy and the margin's
         deficit are also within 3e-5 of their own size, plus 1e-300.
         """
 
-    def reveal(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> bool:
+    def reveal(self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> bool:
         """`draw`, for a caller that wants only what goes on the canvas. Returns `all_valid`."""
-        return self.draw(rows, law, keys, request).all_valid
+        return self.draw(rows, params, keys, request).all_valid
 
     @abc.abstractmethod
     def select(
-        self, rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
+        self,
+        rows: Rows,
+        params: SamplingParams,
+        keys: RngKeys,
+        request: Request,
+        rule: Rule,
+        window: Window,
+        drawn: Drawn | None,
     ) -> Selected:
         """Draw the candidates among N >= 1 entries, rank them as float64 would, and reveal the best on the canvas.
 
@@ -321,7 +328,7 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def weigh(self, rows: Rows, law: Law, backward: Backward) -> Tensor:
+    def gradient(self, rows: Rows, params: SamplingParams, backward: Backward) -> Tensor:
         """[N >= 1, V] in the dtype of `rows.values`: the gradient upstream (one_hot(given) - p) / T.
 
         A row is 0 if it is skipped or greedy, or if its given token has no weight. If its `given_logprob` is NaN, it is
@@ -330,7 +337,9 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def draw_by_class(self, rows: Rows, law: Law, keys: RngKeys, request: Request, classes: Classes) -> Tensor:
+    def draw_by_class(
+        self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, classes: Classes
+    ) -> Tensor:
         """[len(ClassStats), N >= 1, classes]: sum and draw each class of each row of logits on its own, in float64.
 
         Filters and the method are ignored. In their place it reads `request.cutoffs`: values below a row's have no
@@ -346,7 +355,7 @@ class Backend(abc.ABC):
         """int64 [B, width]: the places of the chosen masks, padded with -1. A sequence has its first place's bits."""
 
     @abc.abstractmethod
-    def toss(self, toss: Toss, keys: RngKeys) -> Tensor:
+    def flip_coins(self, flips: CoinFlips, keys: RngKeys) -> Tensor:
         """int64 [B, L]: the place of each mask that is to be revealed, and -1 elsewhere."""
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""The kinds of keyword that shape a draw. Each checks what the user gave, and returns the value of a `Law` field."""
+"""The kinds of keyword that shape a draw. Each turns what the user gave into a field of `SamplingParams`."""
 
 import abc
 import math

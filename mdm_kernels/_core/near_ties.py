@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import sources
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Drawn, Request, RowStats
 from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._core.sources import Computed, Source
 
 #: Ten times the error that a kernel's statistic may have, and three times the relative one where that is promised.
@@ -16,7 +16,7 @@ TOO_CLOSE = 1e-4
 
 
 def draw_settled(
-    drawer: Drawer,
+    runner: KernelRunner,
     source: Source,
     keys: RngKeys,
     request: Request,
@@ -27,18 +27,20 @@ def draw_settled(
     On a GPU the second kernel is always launched, as looking would mean a wait. It reads only the flagged rows.
     """
     if isinstance(source, Computed):  # Its rows are float64 already, and dear to make twice.
-        return drawer.draw(source, keys, request._replace(force_float64=True))
-    drawn = drawer.draw(source, keys, request)
-    return redrawn(drawer, source, keys, request, drawn, is_close(drawn.stats))
+        return runner.draw(source, keys, request._replace(force_float64=True))
+    drawn = runner.draw(source, keys, request)
+    return redrawn(runner, source, keys, request, drawn, is_close(drawn.stats))
 
 
-def redrawn(drawer: Drawer, source: Source, keys: RngKeys, request: Request, drawn: Drawn, close: Tensor) -> Drawn:
+def redrawn(
+    runner: KernelRunner, source: Source, keys: RngKeys, request: Request, drawn: Drawn, close: Tensor
+) -> Drawn:
     """`drawn`, with float64's statistics where `close` is set."""
-    if drawer.backend.runs_on_host and not close.any():
+    if runner.backend.runs_on_host and not close.any():
         return drawn
     in_doubt = sources.at_places(
         source, torch.where(close, sources.places_of(sources.stored(source), close.device), -1)
     )
-    exact = drawer.draw_unchecked(in_doubt, drawer.law, keys, request._replace(force_float64=True))
+    exact = runner.draw_unchecked(in_doubt, runner.params, keys, request._replace(force_float64=True))
     assert drawn.table is not None and exact.table is not None
     return drawn._replace(table=torch.where(close, exact.table, drawn.table))

@@ -10,8 +10,8 @@ from torch.compiler import is_compiling
 
 from mdm_kernels._core import checks, devices
 from mdm_kernels._core.keywords import PerRow, checked_list, per_row
-from mdm_kernels._core.law import KEYWORDS, Law, without_repeats
 from mdm_kernels._core.limits import FORMATS, MAX_OFFSET, MAX_ROWS
+from mdm_kernels._core.params import KEYWORDS, SamplingParams, without_repeats
 from mdm_kernels._core.rng import RngKeys
 
 _Numbers = float | Tensor | Sequence[float | None] | Sequence[Sequence[float | None]] | None
@@ -62,40 +62,42 @@ class DrawOptions(TypedDict, total=False):
 class Settings(NamedTuple):
     """Checked options."""
 
-    law: Law
+    params: SamplingParams
     keys: RngKeys
     bias: Tensor | None  # [..., V] or [..., 1], by place.
     check: bool
     backend: str
 
 
-PLAIN_LOGITS = Law()
-PLAIN_WEIGHTS = Law(weights=True)
+PLAIN_LOGITS = SamplingParams()
+PLAIN_WEIGHTS = SamplingParams(weights=True)
 
-#: keyword -> its field's index in `Law`, and its check. The other keywords are read by name below.
-_LAW_KEYWORDS = {keyword.name: (Law._fields.index(field), keyword) for field, keyword in KEYWORDS.items()}
+#: keyword -> its field's index in `SamplingParams`, and its check. The other keywords are read by name below.
+_PARAM_KEYWORDS = {keyword.name: (SamplingParams._fields.index(field), keyword) for field, keyword in KEYWORDS.items()}
 OTHER_KEYWORDS = frozenset({"bias", "seed", "offset", "generator", "check", "backend"})
 
 
-def resolve(options: DrawOptions, leading: Sequence[int], device: torch.device, law: Law = PLAIN_LOGITS) -> Settings:
-    """Check the options of a call whose rows have the shape `leading`. They are set on top of `law`."""
+def resolve(
+    options: DrawOptions, leading: Sequence[int], device: torch.device, params: SamplingParams = PLAIN_LOGITS
+) -> Settings:
+    """Check the options of a call whose rows have the shape `leading`. They are set on top of `params`."""
     fields: list[Any] | None = None
     for name, value in options.items():
         if name in OTHER_KEYWORDS:
             continue
-        if name not in _LAW_KEYWORDS:
+        if name not in _PARAM_KEYWORDS:
             known = ", ".join(sorted(DrawOptions.__annotations__))
             raise TypeError(f"unexpected keyword argument {name!r}; draws take {known}")
-        index, keyword = _LAW_KEYWORDS[name]
+        index, keyword = _PARAM_KEYWORDS[name]
         if fields is None:
-            fields = list(law)
+            fields = list(params)
         fields[index] = keyword.parse(value, leading, device)
     if fields is not None:
-        law = Law(*fields)
-        if options.get("gumbel_cap") is not None and not law.gumbel:
+        params = SamplingParams(*fields)
+        if options.get("gumbel_cap") is not None and not params.gumbel:
             raise ValueError("gumbel_cap truncates Gumbel noise, so it needs method='gumbel'")
 
-    bias = _bias(options["bias"], law, leading, device) if "bias" in options else None
+    bias = _bias(options["bias"], params, leading, device) if "bias" in options else None
     offset = _offset(options["offset"], device) if "offset" in options else 0
     check = options.get("check")
     if check is None:
@@ -106,13 +108,13 @@ def resolve(options: DrawOptions, leading: Sequence[int], device: torch.device, 
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name, got {type(backend).__name__}")
     seed = _seed(options.get("seed"), options.get("generator"), leading, device)
-    return Settings(law, RngKeys(seed, offset), bias, check, backend)
+    return Settings(params, RngKeys(seed, offset), bias, check, backend)
 
 
-def _bias(value: object, law: Law, leading: Sequence[int], device: torch.device) -> Tensor | None:
+def _bias(value: object, params: SamplingParams, leading: Sequence[int], device: torch.device) -> Tensor | None:
     if value is None:
         return None
-    if law.weights:
+    if params.weights:
         raise ValueError("bias is added to logits, so it does not apply to weights: use sample(weights.log(), ...)")
     bias = checks.option_tensor("bias", value, device)
     if bias.dtype not in FORMATS:
@@ -177,4 +179,4 @@ def on_host(value: Any) -> Any:
 
 def settings_on_host(settings: Settings) -> Settings:
     """The bias stays where it is: it may be as large as the logits, and is copied row by row as they are."""
-    return settings._replace(law=on_host(settings.law), keys=on_host(settings.keys))
+    return settings._replace(params=on_host(settings.params), keys=on_host(settings.keys))

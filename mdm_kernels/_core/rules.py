@@ -7,8 +7,8 @@ import torch
 
 from mdm_kernels._core import checks
 from mdm_kernels._core.kernels import Limit, Rank, Rule, Scores
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import FORMATS
+from mdm_kernels._core.params import SamplingParams
 
 RankName = Literal["probability", "log_probability", "margin", "entropy", "random"]
 
@@ -31,15 +31,15 @@ def confidence_kind(scores: object) -> Scores:
     return Scores.RAW if score_kind(scores) == Scores.RAW else Scores.FILTERED
 
 
-def simplest(scores: Scores, law: Law) -> Scores:
-    """One name for the kinds that coincide under `law`, so that a kernel can see that one read serves them all."""
-    if scores == Scores.NONE or not isinstance(law.temperature, float):
+def simplest(scores: Scores, params: SamplingParams) -> Scores:
+    """One name for the kinds that coincide under `params`, so that a kernel can see that one read serves them all."""
+    if scores == Scores.NONE or not isinstance(params.temperature, float):
         return scores
-    if law.greedy and scores == Scores.PROCESSED:
+    if params.greedy and scores == Scores.PROCESSED:
         return Scores.NONE  # A single point, whose log-probability is 0.
-    if law.temperature in (0, 1) and not law.filtered:
+    if params.temperature in (0, 1) and not params.filtered:
         return Scores.RAW
-    none_is_greedy = isinstance(law.top_k, int) and not law.greedy
+    none_is_greedy = isinstance(params.top_k, int) and not params.greedy
     return Scores.PROCESSED if none_is_greedy and scores == Scores.FILTERED else scores
 
 
@@ -107,12 +107,12 @@ def _check_limit(threshold: float | None, factor: float | None, entropy_bound: f
     return Limit.NONE, 0.0
 
 
-def fitted_rule(rule: Rule, law: Law, vocabulary: int) -> Rule:
+def rule_for_vocabulary(rule: Rule, params: SamplingParams, vocabulary: int) -> Rule:
     """`rule` in the form that kernels expect."""
     if rule.last:
         last = rule.last[:vocabulary] if isinstance(rule.last, range) and rule.last.step > 0 else rule.last
         rule = rule._replace(last=tuple(sorted({token for token in last if token < vocabulary})))
     if rule.counted >= vocabulary:
         rule = rule._replace(counted=-1)
-    scores = simplest(rule.scores, law)
+    scores = simplest(rule.scores, params)
     return rule if scores == rule.scores else rule._replace(scores=scores)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core.capped_race import capped_race
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Request, RowStats, Scores
 from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
 from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._core.sources import Source
 
 PredictorName = Literal["analytic", "euler"]
@@ -24,20 +24,20 @@ def score_factor(rate_t: Tensor, fall: Tensor) -> Tensor:
     return torch.where(fall > 0, fall / (1 - rate_t), 0.0)
 
 
-def reveal_by_score(drawer: Drawer, source: Source, keys: RngKeys, factor: Tensor, coins: Tensor) -> Tensor:
+def reveal_by_score(runner: KernelRunner, source: Source, keys: RngKeys, factor: Tensor, coins: Tensor) -> Tensor:
     """int64 [N]: the token of each entry that is revealed, and -1 elsewhere. Its c and its coin are float64 [N].
 
     S is the network's own: a temperature or a filter changes which token is drawn, but not when.
     """
-    if drawer.law.noise_floor:
-        scored = drawer.draw(source, keys, Request(Scores.RAW, force_float64=True))
+    if runner.params.noise_floor:
+        scored = runner.draw(source, keys, Request(Scores.RAW, force_float64=True))
         chance = (factor.log() + scored.stats.log_normaliser).exp().clamp(max=1)
-        tokens, won = capped_race(drawer, source, keys, chance)
+        tokens, won = capped_race(runner, source, keys, chance)
         return torch.where(won, tokens, -1)
     needed = coins.log() - factor.log()
 
     def is_close(stats: RowStats) -> Tensor:
         return (stats.log_normaliser - needed).abs() < TOO_CLOSE
 
-    drawn = draw_settled(drawer, source, keys, Request(Scores.RAW), is_close)
+    drawn = draw_settled(runner, source, keys, Request(Scores.RAW), is_close)
     return torch.where(drawn.stats.log_normaliser > needed, drawn.tokens, -1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mdm_kernels._core import devices
 from mdm_kernels._core.kernels import Canvas, Guidance, Penalties, Rows, Window
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 
 
 class Chunk(NamedTuple):
@@ -179,7 +179,7 @@ def token_counts(keys: Tensor, vocabulary: int) -> Tensor:
 
 
 def is_allowed(allowed: Tensor, places: Tensor, vocabulary: int) -> Tensor:
-    """bool [n, V], from either form of `Law.allowed`."""
+    """bool [n, V], from either form of `SamplingParams.allowed`."""
     rows = copy_rows(allowed, places)
     if rows.dtype == torch.bool:
         return rows
@@ -187,11 +187,11 @@ def is_allowed(allowed: Tensor, places: Tensor, vocabulary: int) -> Tensor:
     return (rows[:, tokens // 32] >> tokens % 32 & 1).bool()
 
 
-def with_bans(logits: Tensor, law: Law, places: Tensor) -> Tensor:
+def with_bans(logits: Tensor, params: SamplingParams, places: Tensor) -> Tensor:
     """Put -inf, in place, at the banned tokens of logits [n, V]. NaN at an excluded id still spoils its row."""
-    if law.allowed is not None:
-        logits.masked_fill_(~is_allowed(law.allowed, places, logits.shape[1]), -math.inf)
-    if law.exclude:
-        excluded = devices.upload(torch.tensor(law.exclude, device=devices.CPU), logits.device)
+    if params.allowed is not None:
+        logits.masked_fill_(~is_allowed(params.allowed, places, logits.shape[1]), -math.inf)
+    if params.exclude:
+        excluded = devices.upload(torch.tensor(params.exclude, device=devices.CPU), logits.device)
         logits[:, excluded] -= math.inf
     return logits

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import sources
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import TOKENS_ONLY, Request, RowStats, Scores
 from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
 from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._core.sources import Source
 
 PosteriorName = Literal["duo", "ddim"]
@@ -49,7 +49,7 @@ def move_chance(noised: Noised, own_probability: Tensor | float, vocabulary: int
 
 
 def denoise(
-    drawer: Drawer, source: Source, keys: RngKeys, noised: Noised, posterior: PosteriorName, dice: Dice
+    runner: KernelRunner, source: Source, keys: RngKeys, noised: Noised, posterior: PosteriorName, dice: Dice
 ) -> Tensor:
     """int64 [N]: the next tokens. An entry that is skipped or invalid keeps its own.
 
@@ -70,10 +70,10 @@ def denoise(
         return (chance(stats) - coins).abs() < TOO_CLOSE * coins
 
     if posterior == "ddim":
-        clean = drawer.draw(source, keys, TOKENS_ONLY).tokens
+        clean = runner.draw(source, keys, TOKENS_ONLY).tokens
         moves = coins < move_chance(noised, (clean == noised.tokens).double(), vocabulary)
     else:
-        drawn = draw_settled(drawer, source, keys, Request(Scores.PROCESSED, given=noised.tokens), is_close)
+        drawn = draw_settled(runner, source, keys, Request(Scores.PROCESSED, given=noised.tokens), is_close)
         clean = drawn.tokens
         moves = coins < chance(drawn.stats)
     fresh = torch.where(dice.to_noise < noised.rate_s, (dice.noise * vocabulary).long(), clean)

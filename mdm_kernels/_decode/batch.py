@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mdm_kernels._core import devices
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.drawer import home
 from mdm_kernels._core.kernels import Scores
+from mdm_kernels._core.runner import work_device
 from mdm_kernels._decode import stopping, trees
 from mdm_kernels._decode.blocks import Array, BlockRule
 from mdm_kernels._decode.caches import Cache
@@ -77,7 +77,7 @@ class Batch:
         network = self.setup.network
         if self.cache is None:
             self.cache = network.open_cache(self.setup.cache, *self.inputs.tokens.shape)
-        return Model(network, self.inputs, self.device, home(self.state.backend, self.device), self.cache)
+        return Model(network, self.inputs, self.device, work_device(self.state.backend, self.device), self.cache)
 
     def taken(self, index: Tensor, seed: Tensor | Sequence[int] | None) -> "Batch":
         numbers = index.numpy()
@@ -202,7 +202,7 @@ def _first_state(
     state.gap = stopping.gaps(inputs, network.mask_id)
     state.stop = stop
     state.backend = host_backend(draws.common)
-    state.capped = draws.common.law.noise_floor > 0
+    state.capped = draws.common.params.noise_floor > 0
     state.time_conditioning = bool(getattr(network.denoiser, "time_conditioning", True))
     sampler = setup.sampler.for_run(state)
     if not state.finished.numpy().all():

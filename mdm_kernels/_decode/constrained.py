@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import devices, sources
-from mdm_kernels._core.drawer import Namer
 from mdm_kernels._core.kernels import Drawn, Request, Scores
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.options import Settings
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._core.runner import Namer
 from mdm_kernels._core.sources import Chunk, Computed, Source, Stage
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.guides import Guide, Guides
 from mdm_kernels._decode.joint import Joint, Layout
-from mdm_kernels._decode.logits import Logits, RunDrawer
+from mdm_kernels._decode.logits import Logits, StepRunner
 from mdm_kernels._decode.sampler import Query, Sampler
 from mdm_kernels._decode.state import State
 from mdm_kernels.backends._reference.draw import write
@@ -41,13 +41,13 @@ class _Group(NamedTuple):
     joint: Joint
 
 
-class _JointDrawer(RunDrawer):
-    """It answers every read of one step from the same joint draws. Other sequences go to the run's own drawer."""
+class _JointRunner(StepRunner):
+    """It answers every read of one step from the same joint draws. Other sequences go to the run's own runner."""
 
     def __init__(self, logits: Logits, state: State, guides: Guides, is_noise: bool) -> None:
-        self._plain = logits.drawer
+        self._plain = logits.runner
         rows = sources.stored(logits.source)
-        super().__init__(self._plain.backend, Settings(self._plain.law, logits.keys, None, False, ""), rows.values)
+        super().__init__(self._plain.backend, Settings(self._plain.params, logits.keys, None, False, ""), rows.values)
         self.canvas = self._plain.canvas
         self._guides = guides
         self._source = self._transformed = logits.source
@@ -99,7 +99,7 @@ class _JointDrawer(RunDrawer):
     def _reads_in_place(self, source: Source) -> bool:  # type: ignore[override]
         return False
 
-    def draw_unchecked(self, source: Source, law: Law, keys: RngKeys, request: Request) -> Drawn:
+    def draw_unchecked(self, source: Source, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
         if len(sources.stages_of(source)) > len(sources.stages_of(self._source)):
             self._transformed = source
         places = sources.places_of(sources.stored(source), self._device)
@@ -111,7 +111,7 @@ class _JointDrawer(RunDrawer):
             entries = entry_at[group.places]
             others[entries[entries >= 0]] = -1
         plain = sources.at_places(source, devices.upload(others, self._device))
-        drawn = self._plain.draw_unchecked(plain, law, keys, request)
+        drawn = self._plain.draw_unchecked(plain, params, keys, request)
 
         for group in self.groups:
             entries = entry_at[group.places]
@@ -160,18 +160,18 @@ class Constrained(Sampler):
         return self._query(state)._replace(positions=self.upcoming(state, 1), most=None)
 
     def update(self, state: State, logits: Logits) -> Tensor | None:
-        drawer = logits.drawer = _JointDrawer(logits, state, self._guides, self._sampler.starts_from_noise)
+        runner = logits.runner = _JointRunner(logits, state, self._guides, self._sampler.starts_from_noise)
         positions = self._query(state).positions.where((logits.places >= 0).any(1, keepdim=True), -1)
         places = positions.addcmul(positions >= 0, state.starts).contiguous()
-        ends = self._sampler.update(state, logits.narrowed(positions, places, drawer.at(places)))
-        for group in drawer.groups:
+        ends = self._sampler.update(state, logits.narrowed(positions, places, runner.at(places)))
+        for group in runner.groups:
             failed = group.places[group.joint.tokens < 0]
             if len(failed):
                 state.logprobs.view(-1)[devices.upload(failed, places.device)] = torch.nan
-                drawer.all_valid = False
+                runner.all_valid = False
             self._repair(state, logits, group, ends if state.timetable is None else state.now(state.timetable.ends))
         if self._watch is not None:
-            self._watch(self._outlook(state, logits, drawer.groups))
+            self._watch(self._outlook(state, logits, runner.groups))
         return ends
 
     def _repair(self, state: State, logits: Logits, group: _Group, ends: Tensor | None) -> None:
@@ -201,7 +201,7 @@ class Constrained(Sampler):
         places = logits.places.where(state.tokens.take(logits.places) == state.mask_id, -1)
         if self._sampler.starts_from_noise:
             places = logits.places
-        draws = logits.drawer.draw(sources.at_places(logits.source, places), logits.keys, Request(Scores.NONE)).tokens
+        draws = logits.runner.draw(sources.at_places(logits.source, places), logits.keys, Request(Scores.NONE)).tokens
         guess = np.append(tokens, 0)
         guess[devices.download(places.view(-1))] = devices.download(draws)
         return Outlook(guess[:-1].reshape(tokens.shape), log_z)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices, sources
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.drawer import random_words
 from mdm_kernels._core.facts import Facts
 from mdm_kernels._core.kernels import Backend
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import NUMBERS, Law, fitted, without_repeats
 from mdm_kernels._core.limits import MAX_ROWS
 from mdm_kernels._core.options import DrawOptions, Settings, on_host, seed_shape, settings_on_host
+from mdm_kernels._core.params import NUMBERS, SamplingParams, for_vocabulary, without_repeats
 from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels._core.runner import random_words
 from mdm_kernels._decode import trees
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._ops import step_inputs
@@ -31,7 +31,7 @@ def batch_settings(draw: DrawOptions, x: Tensor, exclude: tuple[int, ...] = ()) 
         draw = {**draw, "temperature": None}
     settings = step_inputs.sequence_settings(draw, x.shape, x.device)
     if exclude:
-        settings = settings._replace(law=settings.law._replace(exclude=(*exclude, *settings.law.exclude)))
+        settings = settings._replace(params=settings.params._replace(exclude=(*exclude, *settings.params.exclude)))
     seed = settings.keys.seed
     if len(x) == 1 and isinstance(seed, PerRow) and seed_shape(draw):
         own = PerRow(seed.values, 1)  # A sequence's own seed, even in a batch of one.
@@ -103,7 +103,7 @@ class Draws:
     def joined(self, other: "Draws", mask_id: int) -> "Draws":
         """Options that do not fit V are refused now, as the next step would fail for every sequence."""
         if self._vocabulary:
-            fitted(other.common.law, self._vocabulary, mask_id)
+            for_vocabulary(other.common.params, self._vocabulary, mask_id)
             if other.common.bias is not None:
                 sources.check_bias(other.common.bias, self._vocabulary)
         own = self.parts if len(self.index) else []
@@ -122,17 +122,17 @@ class Draws:
         return self.common if home == device else settings_on_host(self.common)
 
     def _merged(self, shape: tuple[int, int], vocabulary: int, mask_id: int) -> Settings:
-        laws = [fitted(part.settings.law, vocabulary, mask_id) for part in self.parts]
-        fields: dict[str, Any] = {"exclude": tuple(sorted(set.intersection(*({*law.exclude} for law in laws))))}
+        each = [for_vocabulary(part.settings.params, vocabulary, mask_id) for part in self.parts]
+        fields: dict[str, Any] = {"exclude": tuple(sorted(set.intersection(*({*params.exclude} for params in each))))}
         for name, keyword in NUMBERS.items():
-            values = [getattr(law, name) for law in laws]
+            values = [getattr(params, name) for params in each]
             if any(isinstance(value, PerRow) or value != values[0] for value in values):
                 stacked = self._stacked([_as_rows(*pair, keyword.dtype) for pair in zip(values, self.parts)], shape)  # noqa: B905
                 stacked = stacked.expand(shape[0], -1, -1)
                 fields[name] = PerRow(stacked.contiguous().view(-1), max(1, shape[1] // stacked.shape[1]))
-        masks = [law.allowed for law in laws]
-        if len({(law.exclude, getattr(law.allowed, "dtype", None)) for law in laws}) > 1:
-            masks = [_as_flags(law, vocabulary) for law in laws]
+        masks = [params.allowed for params in each]
+        if len({(params.exclude, getattr(params.allowed, "dtype", None)) for params in each}) > 1:
+            masks = [_as_flags(params, vocabulary) for params in each]
         if masks[0] is not None:
             fields["allowed"] = self._stacked(masks, shape).expand(*shape, -1)  # type: ignore[arg-type]
         biases = [part.settings.bias for part in self.parts]
@@ -140,7 +140,7 @@ class Draws:
         if any(one is not None for one in biases):
             zero = torch.zeros(1, 1, 1, dtype=torch.float16, device=CPU)
             bias = self._stacked([zero if one is None else one for one in biases], shape).expand(*shape, -1)
-        return self.common._replace(law=laws[-1]._replace(**fields), bias=bias)
+        return self.common._replace(params=each[-1]._replace(**fields), bias=bias)
 
     def _stacked(self, values: list[Tensor], shape: tuple[int, int]) -> Tensor:
         """[B or 1, L or 1, W], from one tensor for each part that broadcasts to its [B, L, W]."""
@@ -170,15 +170,15 @@ class Draws:
         return np.array([values.get(call, 1.0) for call in calls])
 
 
-def scaled_temperature(law: Law, factors: Tensor, length: int) -> Law:
-    """`law` with its temperature multiplied by float64 `factors`, which are [B, 1] or [B, L]."""
-    own = law.temperature
+def scaled_temperature(params: SamplingParams, factors: Tensor, length: int) -> SamplingParams:
+    """`params` with its temperature multiplied by float64 `factors`, which are [B, 1] or [B, L]."""
+    own = params.temperature
     if isinstance(own, PerRow):
         rows = 1 if own.rows_per_value == MAX_ROWS else len(factors)
         scaled = own.values.view(rows, -1) * factors
     else:
         scaled = own * factors
-    return law._replace(temperature=PerRow(scaled.view(-1), length // scaled.shape[1]))
+    return params._replace(temperature=PerRow(scaled.view(-1), length // scaled.shape[1]))
 
 
 def _as_rows(value: float | PerRow, part: _Part, dtype: torch.dtype) -> Tensor:
@@ -187,12 +187,12 @@ def _as_rows(value: float | PerRow, part: _Part, dtype: torch.dtype) -> Tensor:
     return value.values.view(1 if value.rows_per_value == MAX_ROWS else part.shape[0], -1, 1)
 
 
-def _as_flags(law: Law, vocabulary: int) -> Tensor:
-    """bool [B or 1, L or 1, V]: the ids that `law` neither excludes nor disallows."""
+def _as_flags(params: SamplingParams, vocabulary: int) -> Tensor:
+    """bool [B or 1, L or 1, V]: the ids that `params` neither excludes nor disallows."""
     flags = torch.ones(1, 1, vocabulary, dtype=torch.bool, device=CPU)
-    flags[..., list(law.exclude)] = False
-    if law.allowed is None:
+    flags[..., list(params.exclude)] = False
+    if params.allowed is None:
         return flags
-    rows = without_repeats(law.allowed)
+    rows = without_repeats(params.allowed)
     places = torch.arange(rows.shape[0] * rows.shape[1], device=rows.device)
     return sources.is_allowed(rows, places, vocabulary).view(*rows.shape[:2], -1) & flags.to(rows.device)

@@ -10,8 +10,8 @@ import torch
 from mdm_kernels._constraints.constraint import Constraint
 from mdm_kernels._core import devices
 from mdm_kernels._core.kernels import Automaton, Classes, Walk, Walked
-from mdm_kernels._core.law import without_repeats
 from mdm_kernels._core.options import Settings
+from mdm_kernels._core.params import without_repeats
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.draws import host_backend
 from mdm_kernels._decode.inputs import Inputs
@@ -78,7 +78,7 @@ class Guide:
         self, constraint: Constraint, stop: Sequence[int], settings: Settings, is_read: Array, may_stop: Array
     ) -> None:
         """The last two are bool [B, L]: the positions that the automaton reads, and those that may hold a stop id."""
-        if settings.law.noise_floor:
+        if settings.params.noise_floor:
             raise ValueError("a constrained draw is exact, so it contradicts gumbel_cap")
         self._ending = ending = _ending(constraint, tuple(stop))
         self.classes = ending.classes
@@ -156,12 +156,12 @@ Guides = list[tuple[Guide, int] | None]
 def _drawable(settings: Settings, size: int) -> Array:
     """bool [B or 1, L or 1, size]. V is not known before the first model call, so masks may be wider or narrower."""
     flags = np.ones((1, 1, size), dtype=bool)
-    flags[..., [token for token in settings.law.exclude if token < size]] = False
+    flags[..., [token for token in settings.params.exclude if token < size]] = False
     masks = []
     if settings.bias is not None:
         masks.append(devices.download(without_repeats(settings.bias) != -math.inf))
-    if settings.law.allowed is not None:
-        mask = devices.download(without_repeats(settings.law.allowed)).copy()
+    if settings.params.allowed is not None:
+        mask = devices.download(without_repeats(settings.params.allowed)).copy()
         masks.append(mask if mask.dtype == bool else np.unpackbits(mask.view(np.uint8), 2, bitorder="little") > 0)
     for mask in masks:
         flags = flags & (mask if mask.shape[2] == 1 else np.pad(mask, ((0, 0), (0, 0), (0, size)))[..., :size])
@@ -180,7 +180,7 @@ def guides_for(given: Constraints, inputs: Inputs, stop: Sequence[int], settings
     tokens = inputs.tokens.numpy()
     is_mask = tokens == mask_id
     is_read = (is_mask.cumsum(1) > 0) & (is_mask[:, ::-1].cumsum(1)[:, ::-1] > 0) & ~inputs.padding.numpy()
-    settings = settings._replace(law=settings.law._replace(exclude=(*settings.law.exclude, mask_id)))
+    settings = settings._replace(params=settings.params._replace(exclude=(*settings.params.exclude, mask_id)))
     for constraint in filter(None, dict.fromkeys(each)):
         guide = Guide(constraint, stop, settings, is_read, gaps(inputs, mask_id).numpy() == 0)  # type: ignore[arg-type]
         numbers = np.flatnonzero(np.array([one is constraint for one in each]) & is_mask.any(1))

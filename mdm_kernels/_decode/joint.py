@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from mdm_kernels._core import devices, rules, sources
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import ClassStats, Request, RowStats, Scores, Walked
 from mdm_kernels._core.keywords import take
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._core.sources import Source
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.guides import Guide
@@ -42,10 +42,10 @@ class Joint:
     """`source` has an entry for each position of `layout.has_row`, in order. Results are on the host, by entry."""
 
     @np.errstate(all="ignore")
-    def __init__(self, guide: Guide, layout: Layout, drawer: Drawer, source: Source, keys: RngKeys) -> None:
+    def __init__(self, guide: Guide, layout: Layout, runner: KernelRunner, source: Source, keys: RngKeys) -> None:
         self._guide = guide
         self._layout = layout
-        self._drawer = drawer
+        self._runner = runner
         self._source = source
         self._keys = keys
         self._sequences = layout.has_row.nonzero()[0]
@@ -54,10 +54,10 @@ class Joint:
         self._known = guide.class_of(layout.tokens[layout.has_row])
         self._places = sources.stored(source).places
         assert self._places is not None
-        self._uniforms = devices.download(drawer.uniforms(keys, Purpose.CLASS, self._places))
+        self._uniforms = devices.download(runner.uniforms(keys, Purpose.CLASS, self._places))
         self._scored: dict[bool, tuple[_Sums, Array, Array]] = {}
 
-        self._sums = sums = self._read(drawer.law)
+        self._sums = sums = self._read(runner.params)
         self._is_greedy = np.bincount(self._sequences, sums.is_greedy, len(layout.numbers)) > 0
         if (self._is_greedy[self._sequences] != sums.is_greedy).any():
             raise ValueError("under a constraint, temperature 0 must hold at all of a sequence's positions, or at none")
@@ -71,17 +71,17 @@ class Joint:
         self.tokens = np.where(has_failed, -1, sums.classes.token[self._entries, path]).astype(np.int64)
         self._values = sums.classes.value[self._entries, path]
 
-    def _read(self, law: Law) -> _Sums:
+    def _read(self, params: SamplingParams) -> _Sums:
         assert self._places is not None
-        temperature = devices.download(take(law.temperature, self._places))
-        is_greedy = (temperature == 0) | (devices.download(take(law.top_k, self._places)) == 1)
+        temperature = devices.download(take(params.temperature, self._places))
+        is_greedy = (temperature == 0) | (devices.download(take(params.top_k, self._places)) == 1)
         temperature = np.where(is_greedy, 1.0, temperature)
         cutoffs = torch.full_like(self._places, -torch.inf, dtype=torch.float64)
-        if law.filtered:
+        if params.filtered:
             request = Request(Scores.PROCESSED, cutoffs=cutoffs, take_argmax=True)
-            self._drawer.draw_unchecked(self._source, law, self._keys, request)
+            self._runner.draw_unchecked(self._source, params, self._keys, request)
             cutoffs.masked_fill_(devices.upload(is_greedy, cutoffs.device), -torch.inf)
-        classes = self._by_class(law, Request(cutoffs=cutoffs))
+        classes = self._by_class(params, Request(cutoffs=cutoffs))
         top = classes.top.max(1, keepdims=True)
         is_valid = np.isfinite(top)  # An invalid row counts as flat, so that it alone fails.
         gaps = np.where(is_valid, (classes.top - top) / temperature[:, None], 0)
@@ -89,20 +89,20 @@ class Joint:
         log_total = np.log(np.exp(weights).sum(1))
         return _Sums(classes, temperature, is_greedy, devices.download(cutoffs), gaps, weights, log_total)
 
-    def _by_class(self, law: Law, request: Request) -> ClassStats:
+    def _by_class(self, params: SamplingParams, request: Request) -> ClassStats:
         assert self._places is not None
         classes = self._guide.classes(sources.stored(self._source).values.shape[-1], self._places.device)
-        return ClassStats(*devices.download(self._drawer.by_class(self._source, law, self._keys, request, classes)))
+        return ClassStats(*devices.download(self._runner.by_class(self._source, params, self._keys, request, classes)))
 
     def _walk(self, weights: Array, greedy: Array | None = None) -> Walked:
         return self._guide.walk(*self._layout[:4], weights[self._is_drawn], greedy, self._uniforms[self._is_drawn])
 
     def _score(self, is_raw: bool) -> tuple[_Sums, Array, Array]:
         """The sums, each class's marginal, and log Z. Temperature 0 is taken as 1, with no filter."""
-        law = self._drawer.law
-        is_raw = is_raw and rules.simplest(Scores.FILTERED, law) != Scores.RAW
+        params = self._runner.params
+        is_raw = is_raw and rules.simplest(Scores.FILTERED, params) != Scores.RAW
         if is_raw not in self._scored:
-            sums = self._read(law._replace(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)) if is_raw else self._sums
+            sums = self._read(params._replace(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)) if is_raw else self._sums
             walked = self._walk(sums.weights) if is_raw or self._is_greedy.any() else self._walked
             marginals = np.zeros_like(sums.weights)
             marginals[self._entries, self._known] = 1
@@ -161,7 +161,9 @@ class Joint:
         deficit = np.exp(log_tops.max(1)) - np.expm1(log_first)
         given_logprob = np.full_like(deficit, np.nan)
         if given is not None:
-            values = self._by_class(self._drawer.law, Request(given=devices.upload(given, self._places.device))).value
+            values = self._by_class(
+                self._runner.params, Request(given=devices.upload(given, self._places.device))
+            ).value
             given_logprob = self.logprobs(is_raw, given, values[:, 0])
         log_normaliser = classes.top.max(1) / sums.temperature + sums.log_total
         parts = (self.logprobs(is_raw), np.nansum(entropies, 1), 1 - deficit, deficit, log_normaliser)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rules, sources
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import (
     TOKENS_ONLY,
     Canvas,
@@ -24,13 +23,14 @@ from mdm_kernels._core.kernels import (
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.ranks import Noise, select_with_noise
 from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._core.sources import Chunk, Source, Stage
 from mdm_kernels._decode.state import State
 
 ScoresName = Literal["processed", "raw", "filtered"]
 
 
-class RunDrawer(Drawer):
+class StepRunner(KernelRunner):
     """It never raises for an invalid row. The row leaves NaN on the canvas, whichever read meets it."""
 
     canvas: Canvas
@@ -38,13 +38,13 @@ class RunDrawer(Drawer):
     _rules: tuple[Rule, Rule] | None = None  # The latest, as given and as fitted.
 
     def draw(self, source: Source, keys: RngKeys, request: Request = TOKENS_ONLY) -> Drawn:
-        drawn = self.draw_unchecked(source, self.law, keys, request)
+        drawn = self.draw_unchecked(source, self.params, keys, request)
         if not drawn.all_valid:
             self.all_valid = False
             if request.canvas is None:
                 places = sources.places_of(sources.stored(source), drawn.tokens.device)
                 invalid = sources.at_places(source, places.where(drawn.tokens < 0, -1))
-                self.draw_unchecked(invalid, self.law, keys, Request(canvas=self.canvas))
+                self.draw_unchecked(invalid, self.params, keys, Request(canvas=self.canvas))
         return drawn
 
     def _report(self, *_: object) -> None:  # type: ignore[override]
@@ -52,7 +52,7 @@ class RunDrawer(Drawer):
 
     def fitted(self, rule: Rule, source: Source) -> Rule:
         if self._rules is None or self._rules[0] is not rule:
-            fitted = rules.fitted_rule(rule, self.law, sources.stored(source).values.shape[-1])
+            fitted = rules.rule_for_vocabulary(rule, self.params, sources.stored(source).values.shape[-1])
             self._rules = (rule, fitted._replace(last=RunIds(fitted.last)) if fitted.last else fitted)
         return self._rules[1]
 
@@ -81,7 +81,7 @@ class Logits:
     `where` is bool, and picks some of the rows. No method makes the host wait for a GPU.
     """
 
-    __slots__ = ("_recorded", "_state", "drawer", "keys", "places", "positions", "source")
+    __slots__ = ("_recorded", "_state", "keys", "places", "positions", "runner", "source")
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Logits:
         positions: Tensor,
         places: Tensor,
         source: Source,
-        drawer: RunDrawer,
+        runner: StepRunner,
         keys: RngKeys,
         recorded: Scores,
     ) -> None:
@@ -99,7 +99,7 @@ class Logits:
         self.positions = positions
         self.places = places
         self.source = source
-        self.drawer = drawer
+        self.runner = runner
         self.keys = keys
 
     @property
@@ -109,7 +109,7 @@ class Logits:
 
     def narrowed(self, positions: Tensor, places: Tensor, source: Source) -> "Logits":
         """The same step, for some of its rows."""
-        return Logits(self._state, positions, places, source, self.drawer, self.keys, self._recorded)
+        return Logits(self._state, positions, places, source, self.runner, self.keys, self._recorded)
 
     def rows(self, where: Tensor | None) -> Source:
         if where is None:
@@ -119,12 +119,12 @@ class Logits:
 
     def reveal(self, where: Tensor | None = None) -> None:
         """Draw tokens and write them."""
-        drawer = self.drawer
+        runner = self.runner
         self._state.note_write()
-        if not drawer.reveal(
-            self.source if where is None else self.rows(where), self.keys, Request(self._recorded, drawer.canvas)
+        if not runner.reveal(
+            self.source if where is None else self.rows(where), self.keys, Request(self._recorded, runner.canvas)
         ):
-            drawer.all_valid = False
+            runner.all_valid = False
 
     def reveal_best(self, count: int | Tensor = 1, *, noise: Tensor | None = None, **rule: Any) -> Tensor:
         """Do `confidence_step` on the rows of masks, with `count` and `noise` [B]. Returns which it revealed."""
@@ -141,17 +141,17 @@ class Logits:
 
     def select(self, rule: Rule, count: int | Tensor, noise: Noise | None = None) -> Selected:
         """`reveal_best`, with checked arguments."""
-        drawer = self.drawer
+        runner = self.runner
         self._state.note_write()
-        rule = drawer.fitted(rule, self.source)
+        rule = runner.fitted(rule, self.source)
         window = Window(self.places.shape[1], count if isinstance(count, int) else PerRow(count.contiguous(), 1))
-        request = Request(self._recorded, drawer.canvas)
+        request = Request(self._recorded, runner.canvas)
         if noise is None:
-            selected = drawer.select(self.source, self.keys, request, rule, window)
+            selected = runner.select(self.source, self.keys, request, rule, window)
         else:
-            selected = select_with_noise(drawer, self.source, self.keys, request, rule, window, noise)
+            selected = select_with_noise(runner, self.source, self.keys, request, rule, window, noise)
         if not selected.all_valid:
-            drawer.all_valid = False
+            runner.all_valid = False
         return selected
 
     def stats(self, where: Tensor | None = None, *, scores: ScoresName = "processed", exact: bool = True) -> Stats:
@@ -165,7 +165,7 @@ class Logits:
         present = self._state.tokens_at(self.positions).view(-1)
         present = present.where(present != self._state.mask_id, -1)
         request = Request(self.kind(Scores[scores.upper()]), force_float64=bool(exact), given=present)
-        drawn = self.drawer.draw(self.rows(where), self.keys, request)
+        drawn = self.runner.draw(self.rows(where), self.keys, request)
         stats = drawn.stats
         argmax = stats.argmax.nan_to_num(-1).long()
         parts = (
@@ -181,17 +181,17 @@ class Logits:
 
     def kind(self, scores: Scores) -> Scores:
         """The name under which a kernel reads these scores fastest."""
-        return rules.simplest(scores, self.drawer.law) or scores
+        return rules.simplest(scores, self.runner.params) or scores
 
     def write(self, where: Tensor, tokens: Tensor) -> None:
         """Write tokens of your own, and record their log-probabilities."""
         tokens = checks.shaped("tokens", checks.integers("tokens", tokens, self.places.device), self.places.shape)
         request = Request(self._recorded or Scores.PROCESSED, given=tokens.contiguous().view(-1))
-        logprobs = self.drawer.draw(self.rows(where), self.keys, request).stats.given_logprob.view_as(tokens)
+        logprobs = self.runner.draw(self.rows(where), self.keys, request).stats.given_logprob.view_as(tokens)
         positions = self.positions.where(where, -1)
         if devices.can_look_at(tokens) and (tokens[positions >= 0] >= self.vocabulary).any():
             raise ValueError(f"tokens must be below V = {self.vocabulary}, got {int(tokens[positions >= 0].max())}")
-        if not self.drawer.all_valid:  # An invalid row leaves its sampler with no token.
+        if not self.runner.all_valid:  # An invalid row leaves its sampler with no token.
             positions = positions.where(tokens >= 0, -1)
         self._state.write(positions, tokens, logprobs)
 
@@ -202,7 +202,7 @@ class Logits:
         # An entry of -1 has no row, so it gets one that `process` has a right to see.
         entries = entries.where(places >= 0, self.places.argmax()).flatten()
         rows = sources.with_bans(
-            sources.read(self.source, entries), self.drawer.law, self.places.take(entries).clamp(min=0)
+            sources.read(self.source, entries), self.runner.params, self.places.take(entries).clamp(min=0)
         )
         return rows.unflatten(0, places.shape)
 
@@ -211,11 +211,11 @@ class Logits:
 
         `rows` is float64 [m, V], as from `values`. Row i is that of `positions[sequence[i], column[i]]`.
         """
-        law = self.drawer.law
+        params = self.runner.params
         width = self.places.shape[1]
 
         def stage(rows: Tensor, chunk: Chunk) -> Tensor:
-            banned = sources.with_bans(rows, law, chunk.places)
+            banned = sources.with_bans(rows, params, chunk.places)
             result = function(banned, chunk.entries // width, chunk.entries % width)
             name = "the result of a transform"
             return checks.shaped(name, checks.returned_rows(name, result, rows.device), rows.shape)

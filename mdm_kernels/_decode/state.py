@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rng
-from mdm_kernels._core.drawer import random_words
 from mdm_kernels._core.kernels import Backend
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels._core.runner import random_words
 from mdm_kernels._decode import trees
 from mdm_kernels._decode.blocks import Array, Blocks
 from mdm_kernels.schedules import Schedule

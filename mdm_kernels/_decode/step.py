@@ -10,15 +10,15 @@ from torch import Tensor
 from mdm_kernels._core import checks, devices, rules, sources
 from mdm_kernels._core.kernels import Canvas, RunIds
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import check_mask_id
 from mdm_kernels._core.limits import MAX_STEPS
+from mdm_kernels._core.params import check_mask_id
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._decode import stopping
 from mdm_kernels._decode.batch import Batch, row_name
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.constrained import Constrained
 from mdm_kernels._decode.draws import scaled_temperature
-from mdm_kernels._decode.logits import Logits, RunDrawer
+from mdm_kernels._decode.logits import Logits, StepRunner
 from mdm_kernels._decode.model import Which
 from mdm_kernels._decode.processing import with_process
 from mdm_kernels._decode.record import Steps
@@ -123,7 +123,7 @@ class Stepper:
         elif type(state.clock) is not int or state.clock in timetable.ending_steps:
             ends = state.now(timetable.ends)
         state.clock = state.clock + 1
-        has_failed = None if self._due is not None or logits.drawer.all_valid else state.logprobs.amax(1).isnan()
+        has_failed = None if self._due is not None or logits.runner.all_valid else state.logprobs.amax(1).isnan()
         if ends is None and has_failed is None and not self._has_stop:
             return False
         if not self._advance(state, ends, has_failed):
@@ -157,12 +157,12 @@ class Stepper:
         )
         # `_logits` adds the bias, so that it comes before any arithmetic of the user's or a sampler's.
         self._bias = settings.bias
-        self._drawer = RunDrawer(state.backend, settings._replace(bias=None, check=False), values, state.mask_id)
-        self._law = self._drawer.law
-        if self._law.exclude:
-            self._law = self._drawer.law = self._law._replace(exclude=RunIds(self._law.exclude))
+        self._runner = StepRunner(state.backend, settings._replace(bias=None, check=False), values, state.mask_id)
+        self._params = self._runner.params
+        if self._params.exclude:
+            self._params = self._runner.params = self._params._replace(exclude=RunIds(self._params.exclude))
         is_fixed = not self._draws.has_temperature_function
-        self._recorded = rules.simplest(self._scores, self._law) if is_fixed else self._scores
+        self._recorded = rules.simplest(self._scores, self._params) if is_fixed else self._scores
 
     def _set_temperatures(self, state: State, query: Query) -> None:
         progress = query.progress
@@ -175,7 +175,7 @@ class Stepper:
         temperatures = np.ones(len(shares))
         temperatures[running] = self._draws.temperatures(running, shares[running])
         factors = devices.upload(temperatures, state.tokens.device)
-        self._drawer.law = scaled_temperature(self._law, factors[:, None], state.tokens.shape[1])
+        self._runner.params = scaled_temperature(self._params, factors[:, None], state.tokens.shape[1])
 
     def _logits(self, state: State, positions: Tensor, values: Tensor, picks: Tensor | None) -> Logits:
         if positions is not self._asked or state.active is not self._active:  # A block's window serves many steps.
@@ -194,10 +194,10 @@ class Stepper:
         offset: Any = clock * MAX_STEPS
         if type(clock) is not int:
             call, offset = (PerRow(values, state.tokens.shape[1]) for values in (call, offset))
-        drawer = self._drawer
-        drawer.canvas = Canvas(state.tokens, state.mask_id, state.logprobs, state.order, call)
-        drawer.all_valid = True
-        return Logits(state, positions, places, source, drawer, RngKeys(self._seeds, offset, state.ids), self._recorded)
+        runner = self._runner
+        runner.canvas = Canvas(state.tokens, state.mask_id, state.logprobs, state.order, call)
+        runner.all_valid = True
+        return Logits(state, positions, places, source, runner, RngKeys(self._seeds, offset, state.ids), self._recorded)
 
     def _place(self, state: State, positions: Tensor) -> None:
         """Position l of sequence b has the place b L + l. A sequence that is not active has no positions."""
@@ -219,7 +219,7 @@ class Stepper:
         for sequence in np.flatnonzero(invalid.any(1)).tolist():
             entry = sequence * invalid.shape[1] + int(invalid[sequence].argmax())
             try:
-                logits.drawer.refuse(logits.source, entry, lambda place: row_name(*divmod(place, length)))
+                logits.runner.refuse(logits.source, entry, lambda place: row_name(*divmod(place, length)))
             except ValueError as error:
                 self._errors[sequence] = str(error)
 

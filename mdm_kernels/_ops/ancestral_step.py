@@ -7,9 +7,9 @@ from typing_extensions import Unpack
 from mdm_kernels._core import checks
 from mdm_kernels._core.capped_race import capped_race
 from mdm_kernels._core.chances import RemaskName, chances, check_remask
-from mdm_kernels._core.drawer import Drawer
-from mdm_kernels._core.kernels import Backend, Canvas, Remask, Request, Rows, Toss
+from mdm_kernels._core.kernels import Backend, Canvas, CoinFlips, Remask, Request, Rows
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.sample import rows_in
@@ -29,19 +29,19 @@ def _ancestral_step(
     eta: float,
     given: Tensor | None,
 ) -> Tensor:
-    drawer = Drawer(backend, settings, logits, mask_id)
+    runner = KernelRunner(backend, settings, logits, mask_id)
     result = step_inputs.copy_of(x)
     if not x.numel():
         return result
     given = None if given is None else given.contiguous()
-    toss = Toss(result, mask_id, rate_t.contiguous(), rate_s.contiguous(), remask, eta, given)
-    places = backend.toss(toss, settings.keys)
-    if not settings.law.noise_floor:
-        drawer.reveal(Rows(logits, x.numel(), places), settings.keys, Request(canvas=Canvas(result, mask_id)))
+    flips = CoinFlips(result, mask_id, rate_t.contiguous(), rate_s.contiguous(), remask, eta, given)
+    places = backend.flip_coins(flips, settings.keys)
+    if not settings.params.noise_floor:
+        runner.reveal(Rows(logits, x.numel(), places), settings.keys, Request(canvas=Canvas(result, mask_id)))
         return result
     # Under a cap, a race takes the place of each mask's coin.
     reveal = chances(rate_t, rate_s, remask, eta)[0].repeat_interleave(x.shape[1])
-    tokens, won = capped_race(drawer, rows_in(logits, x == mask_id), settings.keys, reveal)
+    tokens, won = capped_race(runner, rows_in(logits, x == mask_id), settings.keys, reveal)
     return torch.where(won.view(x.shape), tokens.view(x.shape), result)
 
 

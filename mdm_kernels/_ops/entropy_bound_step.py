@@ -5,11 +5,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.entropy_bound import accept_or_renoise
 from mdm_kernels._core.kernels import Backend
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.rng import Purpose
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.sample import rows_in
@@ -23,12 +23,12 @@ def _fake_step_and_flags(logits: Tensor, x: Tensor, *_: object) -> tuple[Tensor,
 def _entropy_bound_step(
     backend: Backend, settings: Settings, logits: Tensor, x: Tensor, bound: float, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    drawer = Drawer(backend, settings, logits)
+    runner = KernelRunner(backend, settings, logits)
     if not x.numel():
         return _fake_step_and_flags(logits, x)
     rows = rows_in(logits, step_inputs.may_change(x, logits.shape[2], given))
-    noise = (step_inputs.uniforms(drawer, settings, Purpose.NOISE, x) * logits.shape[2]).long().view(x.shape)
-    tokens, accepted = accept_or_renoise(drawer, rows, settings.keys, bound, noise)
+    noise = (step_inputs.uniforms(runner, settings, Purpose.NOISE, x) * logits.shape[2]).long().view(x.shape)
+    tokens, accepted = accept_or_renoise(runner, rows, settings.keys, bound, noise)
     return step_inputs.written(x, tokens.view(-1)), accepted
 
 

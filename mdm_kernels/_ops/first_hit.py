@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, rng
-from mdm_kernels._core.drawer import random_words
 from mdm_kernels._core.kernels import Backend, Choice
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import MAX_COUNT
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import random_words
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.step_inputs import Count

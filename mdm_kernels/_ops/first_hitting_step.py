@@ -4,10 +4,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Backend, Canvas, Choice, Request, Rows
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.step_inputs import Count
@@ -17,11 +17,11 @@ from mdm_kernels._ops.step_inputs import Count
 def _first_hitting_step(
     backend: Backend, settings: Settings, logits: Tensor, x: Tensor, mask_id: int, counts: int | PerRow, width: int
 ) -> Tensor:
-    drawer = Drawer(backend, settings, logits, mask_id)
+    runner = KernelRunner(backend, settings, logits, mask_id)
     x = step_inputs.copy_of(x)
     if x.numel() and width:
         places = backend.choose(Choice(x, mask_id, counts, min(width, x.shape[1])), settings.keys)
-        drawer.reveal(Rows(logits, places.numel(), places), settings.keys, Request(canvas=Canvas(x, mask_id)))
+        runner.reveal(Rows(logits, places.numel(), places), settings.keys, Request(canvas=Canvas(x, mask_id)))
     return x
 
 

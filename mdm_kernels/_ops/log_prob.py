@@ -9,10 +9,10 @@ from torch.autograd import forward_ad
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, devices, invalid, options
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Backend, Backward, Request, RowStats, Scores
 from mdm_kernels._core.keywords import take
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.sample import rows_in
 
@@ -33,7 +33,7 @@ def _second_derivatives(
     ones = torch.ones_like(upstream)
     slopes = _log_prob_gradient(settings, logits, tokens, where, table, cutoffs, ones).to(upstream.dtype)
     places = torch.arange(tokens.numel(), device=tokens.device)
-    temperature = take(settings.law.temperature, places).view(*tokens.shape, 1).to(upstream.dtype)
+    temperature = take(settings.params.temperature, places).view(*tokens.shape, 1).to(upstream.dtype)
     one_hot = torch.arange(logits.shape[-1], device=tokens.device) == tokens[..., None]
     p = one_hot.to(slopes.dtype) - temperature * slopes
     spread = p * (incoming - (p * incoming).sum(-1, keepdim=True))
@@ -57,7 +57,7 @@ def _log_prob_gradient(
     slopes = upstream.double().contiguous().view(-1)
     table, cutoffs = (part.contiguous().view(torch.float64) for part in (table, cutoffs))
     backward = Backward(table, cutoffs, tokens.contiguous().view(-1), slopes)
-    return Drawer(backend, settings, logits).weigh(rows_in(logits, where), backward).view(logits.shape)
+    return KernelRunner(backend, settings, logits).gradient(rows_in(logits, where), backward).view(logits.shape)
 
 
 def _derivative(
@@ -84,7 +84,7 @@ def _log_prob(
     cutoffs = torch.full_like(given, -math.inf, dtype=torch.float64)
     in_float64 = logits.dtype == torch.float64
     request = Request(Scores.PROCESSED, force_float64=in_float64, given=given, cutoffs=cutoffs, take_argmax=True)
-    drawn = Drawer(backend, settings, logits).draw(rows_in(logits, where), settings.keys, request)
+    drawn = KernelRunner(backend, settings, logits).draw(rows_in(logits, where), settings.keys, request)
     assert drawn.table is not None
     result = drawn.stats.given_logprob.view(tokens.shape).to(_result_dtype(logits), copy=True)
     if where is not None:
@@ -112,7 +112,9 @@ def is_transformed(logits: Tensor) -> bool:
 
 def _check_options(draw: DrawOptions) -> None:
     if draw.get("gumbel_cap") is not None:
-        raise ValueError("log_prob scores the exact law, so it contradicts gumbel_cap: see mdm_kernels.analysis")
+        raise ValueError(
+            "log_prob scores the exact distribution, so it contradicts gumbel_cap: see mdm_kernels.analysis"
+        )
     for name, value in draw.items():
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"only the logits get a gradient: detach {name}, or apply it to the logits yourself")
@@ -128,7 +130,7 @@ def log_prob(logits: Tensor, tokens: Tensor, *, where: Tensor | None = None, **d
         logits: [..., V] in float16, bfloat16, float32 or float64, with any strides.
         tokens: integers [...] in [0, V). Without `check`, one outside gives NaN, as an invalid row does.
         where: bool [...]. Other rows are not read, may have any token, and give 0.
-        **draw: see `DrawOptions`. Those that leave the law as it is, such as `seed` and `method`, are ignored.
+        **draw: see `DrawOptions`. Those that leave the distribution as it is, such as `seed` and `method`, are ignored.
 
     Returns:
         float32 [...], or float64 for float64 logits. Good to 1e-5.
@@ -144,4 +146,4 @@ def log_prob(logits: Tensor, tokens: Tensor, *, where: Tensor | None = None, **d
         raise ValueError("log_prob has gradients in reverse mode, outside torch.func only: use log_softmax here")
     _check_options(draw)
     settings = options.resolve({**draw, "seed": 0, "offset": 0, "generator": None}, leading, logits.device)
-    return _log_prob(settings._replace(law=settings.law._replace(gumbel=False)), logits, tokens, where)[0]
+    return _log_prob(settings._replace(params=settings.params._replace(gumbel=False)), logits, tokens, where)[0]

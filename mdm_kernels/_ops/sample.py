@@ -9,11 +9,11 @@ from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, options, rules
 from mdm_kernels._core.devices import CPU, is_traced
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Request, Rows, Scores
-from mdm_kernels._core.law import Law, fitted
 from mdm_kernels._core.limits import MAX_OFFSET
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.params import SamplingParams, for_vocabulary
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops.registration import operator
 from mdm_kernels.backends._cpu import Cpu, PreparedDraw
 from mdm_kernels.backends._registry import select
@@ -56,7 +56,7 @@ def _sample(
     backend: Backend, settings: Settings, values: Tensor, where: Tensor | None, uniforms: Tensor | None
 ) -> Tensor:
     request = TOKENS_ONLY if uniforms is None else Request(uniforms=uniforms.contiguous())
-    tokens = Drawer(backend, settings, values).draw(rows_in(values, where), settings.keys, request).tokens
+    tokens = KernelRunner(backend, settings, values).draw(rows_in(values, where), settings.keys, request).tokens
     return tokens if values.ndim == 2 else tokens.view(values.shape[:-1])
 
 
@@ -64,7 +64,9 @@ def _sample(
 def _sample_scored(
     backend: Backend, settings: Settings, logits: Tensor, where: Tensor | None, scores: Scores
 ) -> tuple[Tensor, Tensor]:
-    tokens, table, _ = Drawer(backend, settings, logits).draw(rows_in(logits, where), settings.keys, Request(scores))
+    tokens, table, _ = KernelRunner(backend, settings, logits).draw(
+        rows_in(logits, where), settings.keys, Request(scores)
+    )
     assert table is not None
     table = table[:_SCORES]
     if logits.ndim == 2:
@@ -73,16 +75,18 @@ def _sample_scored(
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _prepared(backend: Backend, law: Law, shape: torch.Size, dtype: torch.dtype, /, **draw: Any) -> PreparedDraw | None:
+def _prepared(
+    backend: Backend, params: SamplingParams, shape: torch.Size, dtype: torch.dtype, /, **draw: Any
+) -> PreparedDraw | None:
     """Checks the options once, for all the calls that have them."""
     if not (isinstance(backend, Cpu) and len(shape) > 1 and shape.numel() and draw.keys().isdisjoint(_UNPREPARED)):
         return None
-    checks.rows("weights" if law.weights else "logits", torch.empty(shape, dtype=dtype, device="meta"))
-    law = options.resolve(cast(DrawOptions, draw | {"seed": 0}), shape[:-1], CPU, law).law
-    return backend.prepared_draw(shape, dtype, fitted(law, shape[-1]))
+    checks.rows("weights" if params.weights else "logits", torch.empty(shape, dtype=dtype, device="meta"))
+    params = options.resolve(cast(DrawOptions, draw | {"seed": 0}), shape[:-1], CPU, params).params
+    return backend.prepared_draw(shape, dtype, for_vocabulary(params, shape[-1]))
 
 
-def _sample_prepared(values: Tensor, law: Law, draw: dict[str, Any]) -> Tensor | None:
+def _sample_prepared(values: Tensor, params: SamplingParams, draw: dict[str, Any]) -> Tensor | None:
     """The short way for an eager call on the CPU whose options are plain numbers and words, or None.
 
     On a few short rows, checking the same options again would take several times as long as the draw.
@@ -92,29 +96,31 @@ def _sample_prepared(values: Tensor, law: Law, draw: dict[str, Any]) -> Tensor |
         return None
     if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):
         return None
-    prepared = _prepared(select("auto", CPU), law, values.shape, values.dtype, **draw)
+    prepared = _prepared(select("auto", CPU), params, values.shape, values.dtype, **draw)
     if prepared is None:
         return None
     checks.readable("values", values)
     return prepared(values, options.fresh_seed(CPU) if seed is None else seed, offset)
 
 
-def sample_rows(values: Tensor, law: Law, where: Tensor | None, uniforms: Tensor | None, draw: DrawOptions) -> Tensor:
-    """`sample` or `sample_probs`, as `law` says."""
+def sample_rows(
+    values: Tensor, params: SamplingParams, where: Tensor | None, uniforms: Tensor | None, draw: DrawOptions
+) -> Tensor:
+    """`sample` or `sample_probs`, as `params` says."""
     is_eager = not is_traced() and type(values) is Tensor and values.is_cpu
     if is_eager and where is None and uniforms is None and _PLAIN_TYPES.issuperset(map(type, draw.values())):
         is_dense = values.layout is torch.strided and not values.is_nested and values.is_contiguous()
-        tokens = _sample_prepared(values, law, {**draw}) if is_dense else None
+        tokens = _sample_prepared(values, params, {**draw}) if is_dense else None
         if tokens is not None:
             return tokens
-    leading = checks.rows("weights" if law.weights else "logits", values).shape[:-1]
+    leading = checks.rows("weights" if params.weights else "logits", values).shape[:-1]
     device = values.device
     if where is not None:
         checks.flags("where", where, leading, device)
     if uniforms is not None:
         _check_uniforms(uniforms, leading, device, draw)
         draw = {**draw, "seed": 0}
-    return _sample(options.resolve(draw, leading, device, law), values, where, uniforms)
+    return _sample(options.resolve(draw, leading, device, params), values, where, uniforms)
 
 
 def _check_uniforms(uniforms: Tensor, leading: torch.Size, device: torch.device, draw: DrawOptions) -> None:

@@ -4,10 +4,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Backend
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.rng import Purpose
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._core.sedd import PredictorName, reveal_by_score, score_factor
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
@@ -17,12 +17,12 @@ from mdm_kernels.schedules import Linear, Schedule
 
 @operator(step_inputs.fake_step)
 def _sedd_step(backend: Backend, settings: Settings, logits: Tensor, x: Tensor, mask_id: int, factor: Tensor) -> Tensor:
-    drawer = Drawer(backend, settings, logits, mask_id)
+    runner = KernelRunner(backend, settings, logits, mask_id)
     if not x.numel():
         return step_inputs.copy_of(x)
-    coins = step_inputs.uniforms(drawer, settings, Purpose.COIN, x)
+    coins = step_inputs.uniforms(runner, settings, Purpose.COIN, x)
     tokens = reveal_by_score(
-        drawer, rows_in(logits, x == mask_id), settings.keys, step_inputs.by_place(factor, x), coins
+        runner, rows_in(logits, x == mask_id), settings.keys, step_inputs.by_place(factor, x), coins
     )
     return step_inputs.written(x, tokens)
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, devices, options
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.keywords import PerRow, per_row
-from mdm_kernels._core.law import check_mask_id
 from mdm_kernels._core.limits import MAX_COUNT
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.params import check_mask_id
 from mdm_kernels._core.rng import Purpose
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels.schedules import Schedule
 
 Count = int | Sequence[int] | Tensor
@@ -106,9 +106,9 @@ def by_place(values: Tensor, x: Tensor) -> Tensor:
     return values[:, None].expand(x.shape).reshape(-1)
 
 
-def uniforms(drawer: Drawer, settings: Settings, purpose: Purpose, x: Tensor) -> Tensor:
+def uniforms(runner: KernelRunner, settings: Settings, purpose: Purpose, x: Tensor) -> Tensor:
     """float64 [B L]: one for each place."""
-    return drawer.uniforms(settings.keys, purpose, torch.arange(x.numel(), device=x.device))
+    return runner.uniforms(settings.keys, purpose, torch.arange(x.numel(), device=x.device))
 
 
 def may_change(x: Tensor, vocabulary: int, given: Tensor | None) -> Tensor:

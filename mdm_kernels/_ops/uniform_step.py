@@ -4,10 +4,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Backend
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.rng import Purpose
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._core.uniform import Dice, Noised, PosteriorName, denoise
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
@@ -26,14 +26,14 @@ def _uniform_step(
     is_ddim: bool,
     given: Tensor | None,
 ) -> Tensor:
-    drawer = Drawer(backend, settings, logits)
+    runner = KernelRunner(backend, settings, logits)
     if not x.numel():
         return step_inputs.copy_of(x)
     rows = rows_in(logits, step_inputs.may_change(x, logits.shape[2], given))
     noised = Noised(x.contiguous().view(-1), step_inputs.by_place(rate_t, x), step_inputs.by_place(rate_s, x))
     purposes = (Purpose.COIN, Purpose.ROUTE, Purpose.NOISE)
-    dice = Dice(*(step_inputs.uniforms(drawer, settings, purpose, x) for purpose in purposes))
-    return denoise(drawer, rows, settings.keys, noised, "ddim" if is_ddim else "duo", dice).view(x.shape)
+    dice = Dice(*(step_inputs.uniforms(runner, settings, purpose, x) for purpose in purposes))
+    return denoise(runner, rows, settings.keys, noised, "ddim" if is_ddim else "duo", dice).view(x.shape)
 
 
 def uniform_step(
@@ -57,8 +57,8 @@ def uniform_step(
         logits: [B, L, V].
         t, s: numbers or [B], in [0, 1].
         schedule: gives m, the chance that a token has been replaced by noise.
-        posterior: "duo" is the law above. "ddim" is that of diffusers' `DiscreteDDIMScheduler`, which first draws a
-            clean token and puts all of p on it.
+        posterior: "duo" is the distribution above. "ddim" is that of diffusers' `DiscreteDDIMScheduler`, which first
+            draws a clean token and puts all of p on it.
         given: bool [B, L]: positions that never change, such as a prompt.
         **draw: see `DrawOptions`. They shape p. The noise always covers all V ids, and is gone once m(s) = 0.
 

@@ -5,10 +5,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Backend
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.sample import rows_in
@@ -25,7 +25,7 @@ def _check_positions(positions: Tensor, inside: Tensor, length: int) -> None:
 
 @operator(step_inputs.fake_step)
 def _unmask(backend: Backend, settings: Settings, logits: Tensor, x: Tensor, mask_id: int, positions: Tensor) -> Tensor:
-    drawer = Drawer(backend, settings, logits, mask_id)
+    runner = KernelRunner(backend, settings, logits, mask_id)
     batch, length = x.shape
     inside = (positions >= 0) & (positions < length)
     if settings.check or backend.runs_on_host:
@@ -40,7 +40,7 @@ def _unmask(backend: Backend, settings: Settings, logits: Tensor, x: Tensor, mas
     keys = settings.keys._replace(ids=(positions + starts[:, None]).contiguous().view(-1))
     if isinstance(keys.seed, PerRow) and len(keys.seed.values) > 1:
         keys = keys._replace(seed=PerRow(keys.seed.values, length))
-    tokens = drawer.draw(rows_in(logits, inside & (x.gather(1, positions) == mask_id)), keys).tokens
+    tokens = runner.draw(rows_in(logits, inside & (x.gather(1, positions) == mask_id)), keys).tokens
     # A maximum lets entries of -1, which all point at position 0, leave a real token there alone.
     drawn = torch.full_like(x, -1).scatter_reduce_(1, positions, tokens.view(positions.shape), "amax")
     return torch.where(drawn >= 0, drawn, x)

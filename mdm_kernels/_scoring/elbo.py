@@ -12,10 +12,10 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rng
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.drawer import random_words
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import MAX_ROWS
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import random_words
 from mdm_kernels._decode.blocks import Array, BlockAlign, BlockLength, Blocks, checked_block_rule
 from mdm_kernels._decode.draws import batch_settings, host_backend, sequence_keys, sequence_seeds
 from mdm_kernels._decode.inputs import Keywords, Sequences, as_batch, read_inputs, with_keywords

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rules
 from mdm_kernels._core.kernels import Scores
-from mdm_kernels._core.law import KEYWORDS, NUMBERS
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.params import KEYWORDS, NUMBERS
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.draws import Draws, scaled_temperature
 from mdm_kernels._decode.inputs import with_keywords
@@ -157,14 +157,14 @@ def _settings(record: Record, steps: _Steps, given: Any, x: Tensor, network: Net
     own, new = (
         one.settings(x.shape[1], vocabulary, network.mask_id, x.device, home) for one in (record.draws, new_draws)
     )
-    fields = {field: getattr(new.law, field) for field, keyword in KEYWORDS.items() if keyword.name in draw}
-    law = own.law._replace(**fields)
+    fields = {field: getattr(new.params, field) for field, keyword in KEYWORDS.items() if keyword.name in draw}
+    params = own.params._replace(**fields)
     functions = new_draws if "temperature" in draw else record.draws
     if rules.score_kind(given["scores"]) == Scores.RAW:
-        law = law._replace(**{field: keyword.off for field, keyword in NUMBERS.items()})  # type: ignore[arg-type]
+        params = params._replace(**{field: keyword.off for field, keyword in NUMBERS.items()})  # type: ignore[arg-type]
     elif functions.has_temperature_function:
-        law = scaled_temperature(law, devices.upload(steps.temperatures(functions), home), x.shape[1])
-    return own._replace(law=law, **{name: getattr(new, name) for name in ("bias", "backend") if name in draw})
+        params = scaled_temperature(params, devices.upload(steps.temperatures(functions), home), x.shape[1])
+    return own._replace(params=params, **{name: getattr(new, name) for name in ("bias", "backend") if name in draw})
 
 
 def _process_by_step(process: Process, steps: _Steps, rows: Tensor, places: Array) -> Tensor:

@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from mdm_kernels._core import checks, devices, sources
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.drawer import CHUNK_ELEMENTS
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import NUMBERS, check_mask_id, fitted
 from mdm_kernels._core.options import Settings
+from mdm_kernels._core.params import NUMBERS, check_mask_id, for_vocabulary
 from mdm_kernels._core.rng import RngKeys
+from mdm_kernels._core.runner import CHUNK_ELEMENTS
 from mdm_kernels._decode import trees
 from mdm_kernels._decode.blocks import Array, left_aligned
 from mdm_kernels._decode.inputs import Inputs, Sequences
@@ -186,19 +186,21 @@ class Scorer:
 
     def _log_prob(self, settings: Settings, rows: Tensor, places: Array) -> Tensor:
         """Of rows [n, V], with the options of their places. An invalid row gives NaN, for the caller to name."""
-        law = fitted(settings.law, rows.shape[1], self._model.network.mask_id)
+        params = for_vocabulary(settings.params, rows.shape[1], self._model.network.mask_id)
         some_places = devices.upload(np.maximum(places, 0), self._home)
         own: dict[str, Any] = {}
         for name in NUMBERS:
-            if isinstance(value := getattr(law, name), PerRow):
+            if isinstance(value := getattr(params, name), PerRow):
                 own[name] = PerRow(value.take(some_places), 1)
-        if law.allowed is not None:
-            is_shared = not any(law.allowed.stride()[:-1])
+        if params.allowed is not None:
+            is_shared = not any(params.allowed.stride()[:-1])
             own["allowed"] = (
-                law.allowed[0, 0].expand(len(rows), -1) if is_shared else sources.copy_rows(law.allowed, some_places)
+                params.allowed[0, 0].expand(len(rows), -1)
+                if is_shared
+                else sources.copy_rows(params.allowed, some_places)
             ).to(rows.device)
         settings = Settings(
-            law._replace(gumbel=False, noise_floor=0.0, **own), RngKeys(0), None, False, settings.backend
+            params._replace(gumbel=False, noise_floor=0.0, **own), RngKeys(0), None, False, settings.backend
         )
         tokens = devices.upload(np.where(places < 0, 0, self._tokens.take(places)), rows.device)
         return log_prob_op(settings, rows, tokens, devices.upload(places >= 0, rows.device))[0].to(self._home).double()

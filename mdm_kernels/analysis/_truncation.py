@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices, invalid
 from mdm_kernels._core.chances import chances
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._ops import step_inputs
 from mdm_kernels.schedules import Linear, Schedule
 
@@ -116,7 +116,7 @@ def _by_rows(name: str, values: Tensor, weights: bool, function: Callable[[Tenso
         valid = top.isfinite() & (top > 0) & (rows.amin(-1) >= 0) if weights else top.isfinite()
         if not valid.all():
             row = int(valid.int().argmin())
-            problem = invalid.cause(rows[row], Law(weights=weights))
+            problem = invalid.cause(rows[row], SamplingParams(weights=weights))
             raise ValueError(f"{invalid.row_name(len(results) * size + row, leading)} of {name} {problem}")
         results.append(function(rows))
     return torch.cat(results).view(*leading, results[0].shape[-1])

@@ -15,6 +15,7 @@ from mdm_kernels._core.kernels import (
     Canvas,
     Choice,
     Classes,
+    CoinFlips,
     Guidance,
     Penalties,
     Remask,
@@ -22,10 +23,9 @@ from mdm_kernels._core.kernels import (
     Rows,
     Rule,
     Scores,
-    Toss,
     Window,
 )
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 
 #: Odd, so that rows are unaligned, and long enough for each backend to split them.
@@ -120,14 +120,14 @@ def _words(indices: Tensor, *, backend: Backend) -> Tensor:
     return backend.random_words(_KEYS, Purpose.GUMBEL_TAIL, indices)
 
 
-def _draw(logits: Tensor, uniforms: Tensor | None = None, *, backend: Backend, **law: Any) -> Tensor:
-    return backend.draw(Rows(logits, len(logits)), Law(**law), _KEYS, Request(uniforms=uniforms)).tokens
+def _draw(logits: Tensor, uniforms: Tensor | None = None, *, backend: Backend, **params: Any) -> Tensor:
+    return backend.draw(Rows(logits, len(logits)), SamplingParams(**params), _KEYS, Request(uniforms=uniforms)).tokens
 
 
 def _fused(logits: Tensor, bias: Tensor, keys: Tensor, *, backend: Backend) -> Tensor:
     size = len(logits) // 2
     terms = Guidance(size, 0.5), bias.expand(size, -1), Penalties(keys, keys.shape[1], 1.3, 0.5, 0.25)
-    return backend.draw(Rows(logits, size, None, None, *terms), Law(), _KEYS, Request()).tokens
+    return backend.draw(Rows(logits, size, None, None, *terms), SamplingParams(), _KEYS, Request()).tokens
 
 
 def _select(logits: Tensor, *, backend: Backend) -> tuple[Tensor, Tensor]:
@@ -135,31 +135,31 @@ def _select(logits: Tensor, *, backend: Backend) -> tuple[Tensor, Tensor]:
     tokens = logits.new_full((size,), MASK, dtype=torch.int64)
     logprobs = logits.new_zeros(size, dtype=torch.float64)
     request = Request(Scores.RAW, Canvas(tokens, MASK, logprobs))
-    law = Law(temperature=0.0, exclude=(MASK,))
-    backend.select(Rows(logits, size), law, _KEYS, request, Rule(), Window(size, size // 2), None)
+    params = SamplingParams(temperature=0.0, exclude=(MASK,))
+    backend.select(Rows(logits, size), params, _KEYS, request, Rule(), Window(size, size // 2), None)
     return tokens, logprobs
 
 
-def _weigh(logits: Tensor, upstream: Tensor, *, backend: Backend) -> Tensor:
-    rows, law = Rows(logits, len(logits)), Law(min_p=3e-4)
+def _gradient(logits: Tensor, upstream: Tensor, *, backend: Backend) -> Tensor:
+    rows, params = Rows(logits, len(logits)), SamplingParams(min_p=3e-4)
     given, cutoffs = logits.argmax(-1), torch.full_like(upstream, -math.inf)
     request = Request(Scores.PROCESSED, given=given, cutoffs=cutoffs, take_argmax=True)
-    table = backend.draw(rows, law, _KEYS, request).table
+    table = backend.draw(rows, params, _KEYS, request).table
     assert table is not None
-    return backend.weigh(rows, law, Backward(table, cutoffs, given, upstream))
+    return backend.gradient(rows, params, Backward(table, cutoffs, given, upstream))
 
 
 def _by_class(logits: Tensor, members: Tensor, starts: Tensor, *, backend: Backend) -> Tensor:
     classes = Classes(members, starts, len(starts) - 1)
-    return backend.draw_by_class(Rows(logits, len(logits)), Law(), _KEYS, Request(), classes)
+    return backend.draw_by_class(Rows(logits, len(logits)), SamplingParams(), _KEYS, Request(), classes)
 
 
 def _choose(x: Tensor, *, backend: Backend) -> Tensor:
     return backend.choose(Choice(x, MASK, counts=5, width=5), _KEYS)
 
 
-def _toss(x: Tensor, rates: Tensor, *, backend: Backend) -> Tensor:
-    return backend.toss(Toss(x, MASK, rates[0], rates[1], Remask.NEVER, eta=0.0, given=None), _KEYS)
+def _flip_coins(x: Tensor, rates: Tensor, *, backend: Backend) -> Tensor:
+    return backend.flip_coins(CoinFlips(x, MASK, rates[0], rates[1], Remask.NEVER, eta=0.0, given=None), _KEYS)
 
 
 @functools.cache
@@ -179,8 +179,8 @@ def kernel_cases() -> dict[str, Case]:
             "top-k in a crowd": Case(_draw, (crowded_cutoffs(),), {"top_k": 4}),
             "fused rows": Case(_fused, (finite, torch.arange(VOCABULARY).sin(), seen), {}),
             "near ties": Case(_select, (near_ties(),), {}),
-            "weights": Case(_weigh, (logits, torch.arange(8.0).double().cos()), {}, gives_weights=True),
+            "weights": Case(_gradient, (logits, torch.arange(8.0).double().cos()), {}, gives_weights=True),
             "classes of tokens": Case(_by_class, (finite, *classes), {}),
             "choosing masks": Case(_choose, (x,), {}),
-            "tossing coins": Case(_toss, (x, torch.tensor([[0.9, 0.5], [0.4, 0.3]], dtype=torch.float64)), {}),
+            "flipping coins": Case(_flip_coins, (x, torch.tensor([[0.9, 0.5], [0.4, 0.3]], dtype=torch.float64)), {}),
         }

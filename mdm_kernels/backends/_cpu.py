@@ -10,8 +10,8 @@ from torch import Tensor
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.kernels import Unavailable
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import FORMATS
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels.backends._native import Native
 
 PreparedDraw = Callable[[Tensor, int | PerRow, int], Tensor | None]
@@ -41,14 +41,14 @@ class Cpu(Native):
         invalid, self.rows_redone = getattr(self.native, kernel)(call, self._kernels, torch.get_num_threads())
         return not invalid
 
-    def prepared_draw(self, shape: torch.Size, dtype: torch.dtype, law: Law) -> PreparedDraw:
-        """For contiguous rows of this shape and dtype, under a law that bans no id."""
+    def prepared_draw(self, shape: torch.Size, dtype: torch.dtype, params: SamplingParams) -> PreparedDraw:
+        """For contiguous rows of this shape and dtype, under params that ban no id."""
         *leading, vocabulary = shape
         fields = (FORMATS[dtype], vocabulary, (1, vocabulary, 0, None), 1, shape[:-1].numel(), *[None] * 5)
 
         def draw(values: Tensor, seed: int | PerRow, offset: int) -> Tensor | None:
             tokens = torch.empty(*leading, dtype=torch.int64, device=CPU)
-            call = ((values, *fields), law, (seed, offset, None), None, tokens, None)
+            call = ((values, *fields), params, (seed, offset, None), None, tokens, None)
             return tokens if self.run("draw", CPU, call) else None
 
         return draw

@@ -17,26 +17,26 @@ from mdm_kernels._core.kernels import (
     Choice,
     Classes,
     ClassStats,
+    CoinFlips,
     Drawn,
     Request,
     Rows,
     RowStats,
     Rule,
     Selected,
-    Toss,
     Walk,
     Walked,
     Window,
 )
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import FORMATS
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._device_constants import id_list, once_for_a_run
 from mdm_kernels.backends._layout import layout_of, two_level_layout
 
 _STATS = len(RowStats._fields)
 _INT64 = torch.int64
-_EXCLUDE, _ALLOWED = Law._fields.index("exclude"), Law._fields.index("allowed")
+_EXCLUDE, _ALLOWED = SamplingParams._fields.index("exclude"), SamplingParams._fields.index("allowed")
 
 
 def _rows(rows: Rows) -> tuple[object, ...]:
@@ -57,13 +57,13 @@ def _id_set(ids: Sequence[int], device: torch.device) -> tuple[object, ...]:
     return None if is_one_run else id_list(tuple(ids), device), len(ids), ids[0], ids[-1]
 
 
-def _law(law: Law, device: torch.device) -> tuple[object, ...]:
-    if not law.exclude and law.allowed is None:
-        return law
-    fields: list[object] = list(law)
-    fields[_EXCLUDE] = _id_set(law.exclude, device)
-    if law.allowed is not None:
-        fields[_ALLOWED] = (law.allowed, law.allowed.dtype == torch.int32, layout_of(law.allowed))
+def _params(params: SamplingParams, device: torch.device) -> tuple[object, ...]:
+    if not params.exclude and params.allowed is None:
+        return params
+    fields: list[object] = list(params)
+    fields[_EXCLUDE] = _id_set(params.exclude, device)
+    if params.allowed is not None:
+        fields[_ALLOWED] = (params.allowed, params.allowed.dtype == torch.int32, layout_of(params.allowed))
     return tuple(fields)
 
 
@@ -72,40 +72,49 @@ class Native(Backend):
     def run(self, kernel: str, device: torch.device, call: tuple[object, ...]) -> bool:
         """Run the compiled module's function `kernel`. Returns whether every row is known to be valid."""
 
-    def draw(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
+    def draw(self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
         device = rows.values.device
         tokens = torch.empty(rows.size, dtype=_INT64, device=device)
         table = torch.empty(_STATS, rows.size, dtype=torch.float64, device=device) if request.scores else None
-        call = (_rows(rows), _law(law, device), keys, request, tokens, table)
+        call = (_rows(rows), _params(params, device), keys, request, tokens, table)
         return Drawn(tokens, table, self.run("draw", device, call))
 
-    def reveal(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> bool:
+    def reveal(self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> bool:
         if not self.runs_on_host:
-            return super().reveal(rows, law, keys, request)  # A GPU's kernels pass their state in the results.
-        return self.run("draw", CPU, (_rows(rows), _law(law, CPU), keys, request, None, None))
+            return super().reveal(rows, params, keys, request)  # A GPU's kernels pass their state in the results.
+        return self.run("draw", CPU, (_rows(rows), _params(params, CPU), keys, request, None, None))
 
     def select(
-        self, rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
+        self,
+        rows: Rows,
+        params: SamplingParams,
+        keys: RngKeys,
+        request: Request,
+        rule: Rule,
+        window: Window,
+        drawn: Drawn | None,
     ) -> Selected:
         device = (rows.values if drawn is None else drawn.tokens).device
         like = rows.places if request.canvas is None else request.canvas.tokens  # `new_empty` is twice as fast.
         table = torch.empty(2, rows.size, dtype=_INT64, device=device) if like is None else like.new_empty(2, rows.size)
         tokens, stats = (None, None) if drawn is None else drawn[:2]
-        draw = (_rows(rows), _law(law, device), keys, request, tokens, stats)
+        draw = (_rows(rows), _params(params, device), keys, request, tokens, stats)
         lowered = rule._replace(last=_id_set(rule.last, device)) if rule.last else rule  # type: ignore[arg-type]
         return Selected(table, self.run("select", device, (draw, lowered, window, table)))
 
-    def weigh(self, rows: Rows, law: Law, backward: Backward) -> Tensor:
+    def gradient(self, rows: Rows, params: SamplingParams, backward: Backward) -> Tensor:
         values = rows.values
         weights = values.new_empty(rows.size, values.shape[-1])
-        draw = (_rows(rows), _law(law, values.device), None, None, None, None)
-        self.run("weigh", values.device, (draw, backward, weights))
+        draw = (_rows(rows), _params(params, values.device), None, None, None, None)
+        self.run("gradient", values.device, (draw, backward, weights))
         return weights
 
-    def draw_by_class(self, rows: Rows, law: Law, keys: RngKeys, request: Request, classes: Classes) -> Tensor:
+    def draw_by_class(
+        self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, classes: Classes
+    ) -> Tensor:
         device = rows.values.device
         table = torch.empty(len(ClassStats._fields), rows.size, classes.size, dtype=torch.float64, device=device)
-        self.run("draw_by_class", device, ((_rows(rows), _law(law, device), keys, request, None, table), classes))
+        self.run("draw_by_class", device, ((_rows(rows), _params(params, device), keys, request, None, table), classes))
         return table
 
     def walk(self, automaton: Automaton, call: Walk) -> Walked:
@@ -121,9 +130,9 @@ class Native(Backend):
         self.run("choose", x.device, (*choice, *x.shape, keys, places))
         return places
 
-    def toss(self, toss: Toss, keys: RngKeys) -> Tensor:
-        places = torch.empty_like(toss.x)
-        self.run("toss", places.device, (*toss, *places.shape, keys, places))
+    def flip_coins(self, flips: CoinFlips, keys: RngKeys) -> Tensor:
+        places = torch.empty_like(flips.x)
+        self.run("flip_coins", places.device, (*flips, *places.shape, keys, places))
         return places
 
     def random_words(self, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:

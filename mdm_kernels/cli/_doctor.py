@@ -14,8 +14,8 @@ import torch
 import mdm_kernels as mk
 from mdm_kernels import backends
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.drawer import home
 from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels._core.runner import home
 from mdm_kernels.backends import _guard, _registry
 from mdm_kernels.backends._cases import Case
 from mdm_kernels.cli import _doctor_cases, _doctor_timings, _one_line, _values

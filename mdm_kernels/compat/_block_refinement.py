@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import rules
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Outcome, Request, Rows, RowStats, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import TIE_SLACK
 from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
 
@@ -54,7 +54,7 @@ def _refine_block(
     threshold: float,
     editing_threshold: float,
 ) -> tuple[Tensor, Tensor]:
-    drawer = Drawer(backend, settings, logits)
+    runner = KernelRunner(backend, settings, logits)
     if not x.numel():
         return _fake_refined(logits, x)
     bar = _bar(threshold)
@@ -66,10 +66,10 @@ def _refine_block(
         return ((logprobs - to_beat).abs() < -TOO_CLOSE * logprobs).view(-1)
 
     rows = Rows(logits, x.numel())
-    rule = rules.fitted_rule(Rule(scores=Scores.FILTERED), drawer.law, logits.shape[2])
-    drawn = draw_settled(drawer, rows, settings.keys, Request(rule.scores), is_close)
+    rule = rules.rule_for_vocabulary(Rule(scores=Scores.FILTERED), runner.params, logits.shape[2])
+    drawn = draw_settled(runner, rows, settings.keys, Request(rule.scores), is_close)
     window = Window(x.shape[1], PerRow(quotas.contiguous(), 1), is_open.contiguous())
-    best = backend.select(rows, drawer.law, settings.keys, TOKENS_ONLY, rule, window, drawn).outcomes
+    best = backend.select(rows, runner.params, settings.keys, TOKENS_ONLY, rule, window, drawn).outcomes
     tokens = drawn.tokens.view(x.shape)
     logprobs = drawn.stats.logprob.view(x.shape)
     committed = (best.view(x.shape) == Outcome.REVEALED) | (is_open & (logprobs > bar))

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._ops.sample import sample_rows
 
-_CLAMPED_WEIGHTS = Law(weights=True, negatives_are_zero=True)
+_CLAMPED_WEIGHTS = SamplingParams(weights=True, negatives_are_zero=True)
 
 
 def sample_categorical(categorical_probs: Tensor, method: str = "hard") -> Tensor:

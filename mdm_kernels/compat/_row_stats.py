@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, options
-from mdm_kernels._core.drawer import Drawer
 from mdm_kernels._core.kernels import Backend, Request, RowStats, Scores
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.sample import rows_in
 
@@ -26,7 +26,7 @@ def _row_stats(
 ) -> Tensor:
     given = None if given is None else given.contiguous().view(-1)
     request = Request(Scores.FILTERED, force_float64=force_float64, given=given)
-    table = Drawer(backend, settings, logits).draw(rows_in(logits, where), settings.keys, request).table
+    table = KernelRunner(backend, settings, logits).draw(rows_in(logits, where), settings.keys, request).table
     assert table is not None
     return table.view(len(table), *logits.shape[:-1])
 

@@ -171,7 +171,7 @@ class MDLMSampler:
         if not settings.begin_suppress_tokens or settings.remasking == "random":
             return drawn, kept
         # Upstream may draw these ids, and then ranks by a softmax without them, which puts them last. A draw that is
-        # none of them has the law of one that excludes them, so the other positions are drawn again and ranked so.
+        # none of them is distributed as one that excludes them. The others are drawn again and ranked so.
         late = waiting & _among(drawn, settings.begin_suppress_tokens)
         redrawn, kept = draw(waiting & ~late, (*settings.suppress_tokens, *settings.begin_suppress_tokens))
         shortfall = counts - kept.sum(1)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import KEYWORDS, without_repeats
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.params import KEYWORDS, without_repeats
 
 Result = TypeVar("Result")
 
@@ -34,10 +34,10 @@ def digest(value: object) -> object:
 
 def describe(settings: Settings, draw: DrawOptions) -> dict[str, object]:
     """What must be equal on every rank for a draw. A seed that was not given is not: rank 0's is used."""
-    law = {keyword.name: keyword.describe(getattr(settings.law, field)) for field, keyword in KEYWORDS.items()}
+    params = {keyword.name: keyword.describe(getattr(settings.params, field)) for field, keyword in KEYWORDS.items()}
     seed = None if draw.get("seed") is None else settings.keys.seed
     others = {"bias": settings.bias, "seed": seed, "offset": settings.keys.offset, "check": settings.check}
-    return {name: digest(value) for name, value in (law | others).items()}
+    return {name: digest(value) for name, value in (params | others).items()}
 
 
 def require_equal(descriptions: Sequence[Mapping[str, object]]) -> None:

@@ -9,13 +9,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, invalid, options, sources
-from mdm_kernels._core.drawer import Drawer, home
 from mdm_kernels._core.kernels import TOKENS_ONLY, Drawn, Request, Scores
 from mdm_kernels._core.keywords import PerRow, take
-from mdm_kernels._core.law import fitted, without_repeats
 from mdm_kernels._core.limits import MAX_VOCABULARY
 from mdm_kernels._core.options import DrawOptions, Settings
+from mdm_kernels._core.params import for_vocabulary, without_repeats
 from mdm_kernels._core.rng import TOKENS_PER_LEAD, Purpose
+from mdm_kernels._core.runner import KernelRunner, work_device
 from mdm_kernels._ops.sample import rows_in
 from mdm_kernels.backends import _registry
 from mdm_kernels.distributed._ranks import Ranks, describe, digest, require_equal
@@ -49,33 +49,33 @@ class _Columns:
     def __init__(self, values: Tensor, first: int, settings: Settings) -> None:
         backend = _registry.select(settings.backend, values.device)
         end = first + values.shape[-1]
-        law = settings.law
-        law = law._replace(
-            exclude=tuple(token - first for token in law.exclude if first <= token < end),
-            allowed=None if law.allowed is None else _allowed_among(law.allowed, first, end),
-            first_token=first if law.gumbel else 0,
+        params = settings.params
+        params = params._replace(
+            exclude=tuple(token - first for token in params.exclude if first <= token < end),
+            allowed=None if params.allowed is None else _allowed_among(params.allowed, first, end),
+            first_token=first if params.gumbel else 0,
         )
         bias = settings.bias if settings.bias is None or settings.bias.shape[-1] == 1 else settings.bias[..., first:end]
         self._values = values
         self._first = first
         self._bias = None if bias is None else bias.expand(values.shape)
         self._keys = settings.keys
-        self._drawer = Drawer(backend, settings._replace(law=law, bias=bias, check=False), values)
-        self._places = torch.arange(values.shape[:-1].numel(), device=home(backend, values.device))
+        self._runner = KernelRunner(backend, settings._replace(params=params, bias=bias, check=False), values)
+        self._places = torch.arange(values.shape[:-1].numel(), device=work_device(backend, values.device))
 
     def draw(self, where: Tensor | None, request: Request = TOKENS_ONLY) -> Drawn:
-        return self._drawer.draw(rows_in(self._values, where), self._keys, request)
+        return self._runner.draw(rows_in(self._values, where), self._keys, request)
 
     def uniforms(self) -> Tensor:
-        return self._drawer.uniforms(self._keys, Purpose.INVERSE_CDF, self._places).view(self._values.shape[:-1])
+        return self._runner.uniforms(self._keys, Purpose.INVERSE_CDF, self._places).view(self._values.shape[:-1])
 
     def bid(self, where: Tensor | None) -> Tensor:
         """[3, ...]: the fields of `_Bids`."""
-        law = self._drawer.law
-        if law.gumbel:
+        params = self._runner.params
+        if params.gumbel:
             token = self.draw(where).tokens
-            bonus = -(self._drawer.exponentials(self._keys, self._places, token) + law.noise_floor).log()
-        elif law.temperature == 0:
+            bonus = -(self._runner.exponentials(self._keys, self._places, token) + params.noise_floor).log()
+        elif params.temperature == 0:
             token = self.draw(where).tokens
             bonus = torch.zeros_like(token, dtype=torch.float64)
         else:
@@ -94,7 +94,7 @@ class _Columns:
         rows = sources.copy_rows(self._values, places).double()
         if self._bias is not None:
             rows += sources.copy_rows(self._bias, places)
-        return ~(sources.with_bans(rows, self._drawer.law, places).amax(-1) < math.inf)
+        return ~(sources.with_bans(rows, self._runner.params, places).amax(-1) < math.inf)
 
 
 def _at(values: Tensor, tokens: Tensor) -> Tensor:
@@ -136,12 +136,12 @@ class _Shard:
         if where is not None:
             checks.readable("where", where)
         self.settings = settings = options.resolve(draw, leading, logits.device)
-        if settings.law.filtered:
+        if settings.params.filtered:
             raise ValueError(
                 "top_k, top_p and min_p need a cutoff over the whole row, which sample_sharded does not find: "
                 "gather the rows that you need, and call mdm_kernels.sample"
             )
-        self.device = home(_registry.select(settings.backend, logits.device), logits.device)
+        self.device = work_device(_registry.select(settings.backend, logits.device), logits.device)
         description = {"the shape of the rows": list(leading), "where": digest(where), **describe(settings, draw)}
         seed = settings.keys.seed
         own_seed = int(seed.values) if isinstance(seed, PerRow) and draw.get("seed") is None else 0
@@ -153,15 +153,15 @@ class _Shard:
         settings = self.settings if self.device == self.logits.device else options.settings_on_host(self.settings)
         if settings.bias is not None:
             sources.check_bias(settings.bias, vocabulary)
-        settings = settings._replace(law=fitted(settings.law, vocabulary))
+        settings = settings._replace(params=for_vocabulary(settings.params, vocabulary))
         if self._is_empty:
-            settings = settings._replace(law=settings.law._replace(allowed=None), bias=None)
+            settings = settings._replace(params=settings.params._replace(allowed=None), bias=None)
         if seed is not None:
             settings = settings._replace(keys=settings.keys._replace(seed=seed))
         leading = self.logits.shape[:-1]
         self.settings = settings
         self.where = None if self.where is None else self.where.to(self.device)
-        self.temperature = take(settings.law.temperature, torch.arange(leading.numel(), device=self.device)).view(
+        self.temperature = take(settings.params.temperature, torch.arange(leading.numel(), device=self.device)).view(
             leading
         )
         self._first = first
@@ -169,7 +169,7 @@ class _Shard:
     def bid(self) -> Tensor:
         """[3, ...]: the fields of `_Bids` for this rank."""
         before = self._first % TOKENS_PER_LEAD
-        if not (self.settings.law.gumbel and before):
+        if not (self.settings.params.gumbel and before):
             return _Columns(self.logits, self._first, self.settings).bid(self.where)
         # Gumbel noise comes in aligned groups of tokens, so the columns ahead of the first whole group race apart.
         head = min(TOKENS_PER_LEAD - before, self.logits.shape[-1])
@@ -233,10 +233,10 @@ def sample_sharded(
     require_equal(descriptions)
     shard.place(sum(widths[: ranks.rank]), sum(widths), seeds[0] if draw.get("seed") is None else None)
 
-    leading, law = logits.shape[:-1], shard.settings.law
+    leading, params = logits.shape[:-1], shard.settings.params
     bids = _Bids(*ranks.stack(shard.bid, (3, *leading), shard.device).unbind(1))
     valid = bids.logit.amax(0).isfinite()
-    if law.gumbel or law.temperature == 0:
+    if params.gumbel or params.temperature == 0:
         tokens = bids.best(shard.temperature)[0]
     else:
         tokens = ranks.stack(lambda: shard.invert(bids, ranks.rank, valid), leading, shard.device).amax(0)

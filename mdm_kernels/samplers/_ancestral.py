@@ -148,7 +148,7 @@ class _CappedRace(Sampler):
         while True:
             chance = state.of_step(table, tick)[:, 1:2].expand_as(racing).flatten()
             tokens, won = (
-                part.view_as(racing) for part in capped_race(logits.drawer, logits.rows(racing), logits.keys, chance)
+                part.view_as(racing) for part in capped_race(logits.runner, logits.rows(racing), logits.keys, chance)
             )
             logits.reveal(won)
             tick = tick + racing.any(1)

@@ -84,7 +84,7 @@ class UniformNoise(Sampler):
         before = state.tokens_at(positions)
         noised = Noised(before.flatten(), rate_t.flatten(), rate_s.flatten())
         dice = Dice(*(state.uniforms(positions, 3 * state.clock + number).flatten() for number in (1, 2, 3)))
-        tokens = denoise(logits.drawer, logits.source, logits.keys, noised, self.posterior, dice).view_as(before)
+        tokens = denoise(logits.runner, logits.source, logits.keys, noised, self.posterior, dice).view_as(before)
         logits.write((done == 0) | (tokens != before), tokens)
 
 
@@ -131,7 +131,7 @@ class EntropyBound(Sampler):
         is_final = ends[:, None].expand_as(positions)
         noise = _uniform_ids(state, positions, state.clock + 1)
         tokens, _ = accept_or_renoise(
-            logits.drawer, logits.rows(~is_final), logits.keys, float(self.entropy_bound), noise
+            logits.runner, logits.rows(~is_final), logits.keys, float(self.entropy_bound), noise
         )
         logits.write(is_final, argmax)
         state.write(positions.where(tokens >= 0, -1), tokens)
@@ -149,5 +149,5 @@ class EntropyBound(Sampler):
             return (excess(stats).abs() < TOO_CLOSE * self.stop_entropy)[:, None].expand(shape).flatten()
 
         request = Request(logits.kind(Scores.FILTERED))
-        stats = draw_settled(logits.drawer, logits.source, logits.keys, request, is_close).stats
+        stats = draw_settled(logits.runner, logits.source, logits.keys, request, is_close).stats
         return stats.argmax.nan_to_num(-1).long().view(shape), excess(stats) < 0

@@ -145,7 +145,7 @@ class Editing(Adaptive):
         before = state.tokens_at(logits.positions)
         was_full = state.masks_left == 0
         known = logits.rows(before != state.mask_id)
-        draws = ranks.confident_draws(logits.drawer, known, logits.keys, self._threshold, self._scores).view_as(before)
+        draws = ranks.confident_draws(logits.runner, known, logits.keys, self._threshold, self._scores).view_as(before)
         edits = (draws >= 0) & (draws != before)
         super().update(state, logits)
         logits.reveal(edits)

@@ -64,10 +64,10 @@ class Rescoring(Sampler):
             return ranks.may_swap(scores(stats) + noise, scores(stats)).view(-1)
 
         request = Request(logits.kind(self._ranking.rule.scores))
-        stats = draw_settled(logits.drawer, logits.source, logits.keys, request, is_close).stats
+        stats = draw_settled(logits.runner, logits.source, logits.keys, request, is_close).stats
         stays = ranks.ranking(scores(stats) + noise) < kept
         if self._remembers:
-            exact = logits.drawer.draw(logits.rows(stays), logits.keys, request._replace(force_float64=True))
+            exact = logits.runner.draw(logits.rows(stays), logits.keys, request._replace(force_float64=True))
             state.carry = _Carry(table, exact.stats.logprob.view_as(window).where(masks, remembered))
         logits.reveal(masks & stays)
         state.remask(window.masked_fill(stays, -1))

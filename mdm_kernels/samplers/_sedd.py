@@ -60,5 +60,5 @@ class SEDD(Sampler):
     def update(self, state: State, logits: Logits) -> None:
         coins = state.uniforms(logits.positions, state.clock)
         factor = state.of_step(state.carry)[:, 1:].expand_as(coins)
-        tokens = reveal_by_score(logits.drawer, logits.source, logits.keys, factor.flatten(), coins.flatten())
+        tokens = reveal_by_score(logits.runner, logits.source, logits.keys, factor.flatten(), coins.flatten())
         logits.reveal(tokens.view_as(coins) >= 0)

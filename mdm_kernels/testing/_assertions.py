@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels.testing._statistics import as_law, binomial_p, clumping_p, fit, least_draws
+from mdm_kernels.testing._statistics import as_params, binomial_p, clumping_p, fit, least_draws
 
 
 def assert_law(samples: Tensor, probs: Tensor, *, false_alarm: float = 1e-6) -> None:
@@ -30,7 +30,7 @@ def assert_law(samples: Tensor, probs: Tensor, *, false_alarm: float = 1e-6) -> 
     >>> assert_law(torch.tensor([0, 1] * 50), torch.tensor([0.5, 0.5, 0.0]))
     """
     __tracebackhide__ = True
-    law, false_alarm = as_law("probs", probs), checks.number("false_alarm", false_alarm, 0, 1, above=True)
+    law, false_alarm = as_params("probs", probs), checks.number("false_alarm", false_alarm, 0, 1, above=True)
     draws = checks.integers("samples", torch.as_tensor(samples).cpu())
     if law.dim() > 1 and draws.shape[-1:] != (law.dim(),):
         raise ValueError(f"probs has {law.dim()} dimensions, so samples must be [..., {law.dim()}], got {draws.shape}")

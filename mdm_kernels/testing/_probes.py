@@ -48,9 +48,9 @@ def support(subject: Subject, limit: float) -> Outcome:
 def bulk(subject: Subject, limit: float) -> Outcome:
     """Zipf laws: a narrow one for temperature and many small errors, and a wide one for truncation."""
     counts, law = subject.counts(zipf(128), 2**18, _SHIFT)
-    wide_counts, wide_law = subject.counts(zipf(_WIDE), 2**11, _SHIFT)
+    wide_counts, wide_params = subject.counts(zipf(_WIDE), 2**11, _SHIFT)
     found = temperature_test(counts, law, limit / 3)
-    tests = [found.test, fit_test(counts, law), fit_test(wide_counts, wide_law)]
+    tests = [found.test, fit_test(counts, law), fit_test(wide_counts, wide_params)]
     tests.sort(key=lambda test: test[0])  # Temperature gets the blame only where it explains more than the others.
     return Outcome(tests, f"The frequencies fit, with a temperature of {found.temperature:.3f}.", found.visible)
 

@@ -18,7 +18,7 @@ def scipy_stats() -> ModuleType:
     return require("scipy.stats", "testing")
 
 
-def as_law(name: str, weights: Any) -> Tensor:
+def as_params(name: str, weights: Any) -> Tensor:
     """Weights of any shape as float64 probabilities on the CPU."""
     law = torch.as_tensor(weights, dtype=None if isinstance(weights, Tensor) else torch.float64)
     law = law.detach().cpu().double()

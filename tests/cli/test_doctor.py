@@ -19,9 +19,9 @@ from tests.cuda.emulated import Emulated
 class InFloat32(Reference):
     """Rounds u, as a kernel that decided in float32 would."""
 
-    def draw(self, rows, law, keys, request):
+    def draw(self, rows, params, keys, request):
         uniforms = None if request.uniforms is None else request.uniforms.float().double()
-        return super().draw(rows, law, keys, request._replace(uniforms=uniforms))
+        return super().draw(rows, params, keys, request._replace(uniforms=uniforms))
 
 
 class WrongScores(Reference):
@@ -36,8 +36,8 @@ class WrongStream(Reference):
 
 
 class Unranked(Reference):
-    def select(self, rows, law, keys, request, rule, window, drawn):
-        return super().select(rows, law, keys, request, rule._replace(rank=Rank.RANDOM), window, drawn)
+    def select(self, rows, params, keys, request, rule, window, drawn):
+        return super().select(rows, params, keys, request, rule._replace(rank=Rank.RANDOM), window, drawn)
 
 
 class Crashing(Reference):

@@ -39,27 +39,27 @@ class SelectsOnAnotherStream(Right):
 
 
 class FreezesTheSeed(Right):
-    def draw(self, rows, law, keys, request):
-        return super().draw(rows, law, keys._replace(seed=0) if STATE.tape is not None else keys, request)
+    def draw(self, rows, params, keys, request):
+        return super().draw(rows, params, keys._replace(seed=0) if STATE.tape is not None else keys, request)
 
 
 class WaitsForTheSeed(Right):
-    def draw(self, rows, law, keys, request):
+    def draw(self, rows, params, keys, request):
         if isinstance(keys.seed, PerRow):
             keys.seed.values.tolist()
-        return super().draw(rows, law, keys, request)
+        return super().draw(rows, params, keys, request)
 
 
 class MisreadsFloat16(Right):
-    def draw(self, rows, law, keys, request):
+    def draw(self, rows, params, keys, request):
         if rows.values.dtype == torch.float16:
             rows = rows._replace(values=rows.values.bfloat16())
-        return super().draw(rows, law, keys, request)
+        return super().draw(rows, params, keys, request)
 
 
 class LosesFaintWeights(Right):
-    def weigh(self, *arguments):
-        weights = super().weigh(*arguments)
+    def gradient(self, *arguments):
+        weights = super().gradient(*arguments)
         return weights.masked_fill(weights.abs() < 1e-9, 0)
 
 

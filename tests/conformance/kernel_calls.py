@@ -6,12 +6,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from mdm_kernels._core.kernels import Canvas, Request, Rows
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from tests.targets import REFERENCE
 
 KEYS = RngKeys(11, 3)
-LOGITS = Law()
+LOGITS = SamplingParams()
 UNTOUCHED = 7  # What a canvas's records hold at first. No log-probability is positive.
 
 
@@ -28,8 +28,8 @@ def canvas_of(x, mask_id):
     return Canvas(x.clone(), mask_id, logprobs, torch.full_like(x, UNTOUCHED), call=2**33)
 
 
-def draw(target, rows, law=LOGITS, keys=KEYS, **request):
-    return target.run("draw", rows, law, keys, Request(**request))
+def draw(target, rows, params=LOGITS, keys=KEYS, **request):
+    return target.run("draw", rows, params, keys, Request(**request))
 
 
 def assert_stats_close(actual, expected, absolute=1e-5, relative=3e-5):
@@ -46,11 +46,11 @@ def assert_canvases_close(actual, expected, absolute=1e-5):
     torch.testing.assert_close(actual.logprobs, expected.logprobs, rtol=0, atol=absolute, equal_nan=True)
 
 
-def assert_draw_agrees(target, rows, law=LOGITS, keys=KEYS, **request):
+def assert_draw_agrees(target, rows, params=LOGITS, keys=KEYS, **request):
     """Returns the target's result. A canvas is left as the target wrote it."""
     own_request = copied(request)
-    expected = draw(REFERENCE, rows, law, keys, **own_request)
-    actual = draw(target, rows, law, keys, **request)
+    expected = draw(REFERENCE, rows, params, keys, **own_request)
+    actual = draw(target, rows, params, keys, **request)
     bounds = (1e-11, 1e-11) if request.get("force_float64") else (1e-5, 3e-5)
     assert torch.equal(actual.tokens, expected.tokens)
     assert expected.all_valid or not actual.all_valid
@@ -62,11 +62,11 @@ def assert_draw_agrees(target, rows, law=LOGITS, keys=KEYS, **request):
     return actual
 
 
-def assert_select_agrees(target, rows, rule, window, law=LOGITS, keys=KEYS, drawn=None, **request):
+def assert_select_agrees(target, rows, rule, window, params=LOGITS, keys=KEYS, drawn=None, **request):
     """Returns the target's result. A canvas is left as the target wrote it."""
     own_request = copied(request)
-    expected = REFERENCE.run("select", rows, law, keys, Request(**own_request), rule, window, drawn)
-    actual = target.run("select", rows, law, keys, Request(**request), rule, window, drawn)
+    expected = REFERENCE.run("select", rows, params, keys, Request(**own_request), rule, window, drawn)
+    actual = target.run("select", rows, params, keys, Request(**request), rule, window, drawn)
     assert torch.equal(actual.tokens, expected.tokens)
     assert torch.equal(actual.outcomes, expected.outcomes)
     assert expected.all_valid or not actual.all_valid

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels._core import drawer
+from mdm_kernels._core import runner
 from tests.rows import DTYPES, METHODS, assert_scores_close, mixed_logits, mixed_weights, packed, problem, rng
 from tests.targets import REFERENCE
 
@@ -139,7 +139,7 @@ def test_a_row_with_nothing_allowed_is_invalid(target, form, vocabulary):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Two rows of 400 at a time."""
-    monkeypatch.setattr(drawer, "CHUNK_ELEMENTS", dict.fromkeys(drawer.CHUNK_ELEMENTS, 900))
+    monkeypatch.setattr(runner, "CHUNK_ELEMENTS", dict.fromkeys(runner.CHUNK_ELEMENTS, 900))
 
 
 @pytest.mark.parametrize("rows", ROW_SHAPES, ids=str)

@@ -8,7 +8,7 @@ import torch
 
 from mdm_kernels._core.kernels import Automaton, Classes, ClassStats, Guidance, Penalties, Request, Rows, Scores, Walk
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from tests.conformance.kernel_calls import KEYS, LOGITS, all_rows, draw
 from tests.targets import REFERENCE
 
@@ -25,14 +25,14 @@ def partition(vocabulary, seed=0):
     return labels, Classes(labels.argsort(stable=True).int(), starts.int(), 6)
 
 
-def by_class(target, rows, classes, law=LOGITS, **request):
-    return target.run("draw_by_class", rows, law, KEYS, Request(**request), classes)
+def by_class(target, rows, classes, params=LOGITS, **request):
+    return target.run("draw_by_class", rows, params, KEYS, Request(**request), classes)
 
 
-def assert_agrees(target, rows, law=LOGITS, **request):
+def assert_agrees(target, rows, params=LOGITS, **request):
     """Returns which rows are valid."""
     _, classes = partition(rows.values.shape[-1])
-    actual, expected = (by_class(one, rows, classes, law, **request) for one in (target, REFERENCE))
+    actual, expected = (by_class(one, rows, classes, params, **request) for one in (target, REFERENCE))
     is_valid = ~expected[0].isnan().any(1)
     assert torch.equal(~actual[0].isnan().any(1), is_valid)
     for name, got, wanted in zip(ClassStats._fields, actual[:, is_valid], expected[:, is_valid], strict=True):
@@ -44,10 +44,10 @@ def assert_agrees(target, rows, law=LOGITS, **request):
 def test_each_class_is_the_draw_that_allows_it_alone(target):
     logits = torch.randn(3, 700, generator=seeded(0)) * 3
     labels, classes = partition(700)
-    stats = ClassStats(*by_class(target, all_rows(logits), classes, Law(temperature=0.7)))
+    stats = ClassStats(*by_class(target, all_rows(logits), classes, SamplingParams(temperature=0.7)))
     for number in (0, 1, 2, 3, 5):
-        law = Law(temperature=0.7, allowed=(labels == number).expand(3, -1))
-        alone = draw(REFERENCE, all_rows(logits), law, scores=Scores.PROCESSED)
+        params = SamplingParams(temperature=0.7, allowed=(labels == number).expand(3, -1))
+        alone = draw(REFERENCE, all_rows(logits), params, scores=Scores.PROCESSED)
         own = ClassStats(*(field[:, number] for field in stats))
         assert own.token.tolist() == alone.tokens.tolist()
         assert own.argmax.tolist() == alone.stats.argmax.tolist()
@@ -63,14 +63,14 @@ def test_each_class_is_the_draw_that_allows_it_alone(target):
 def test_formats_and_sizes(kernel, dtype, vocabulary):
     logits = (torch.randn(kernel.size(40, 3), 2 * vocabulary + 1, generator=seeded(1)) * 2).to(dtype)
     assert assert_agrees(kernel, all_rows(logits[:, 1 : vocabulary + 1])).all()
-    assert assert_agrees(kernel, all_rows(logits[:2, 1::2].round()), Law(temperature=0.0)).all()
+    assert assert_agrees(kernel, all_rows(logits[:2, 1::2].round()), SamplingParams(temperature=0.0)).all()
 
 
 def test_a_class_far_below_the_top_keeps_its_own_sums(kernel):
     labels, _ = partition(900)
     logits = torch.randn(5, 900, generator=seeded(2)).double() - 5000 * labels
     temperatures = torch.tensor([1, 0, 1e-3, 1e-310, 1e30], dtype=torch.float64)
-    assert assert_agrees(kernel, all_rows(logits), Law(temperature=PerRow(temperatures, 1))).all()
+    assert assert_agrees(kernel, all_rows(logits), SamplingParams(temperature=PerRow(temperatures, 1))).all()
 
 
 @pytest.mark.parametrize("has_given", [False, True])
@@ -78,10 +78,10 @@ def test_bans_cutoffs_and_given_tokens(kernel, has_given):
     logits = torch.randn(5, 1100, generator=seeded(3)).mul(4).round().div(4)
     logits[0, 256:768] = -math.inf
     allowed = torch.rand(5, 1100, generator=seeded(4)) < 0.8
-    law = Law(temperature=0.8, exclude=(3, 550, 1099), allowed=allowed)
+    params = SamplingParams(temperature=0.8, exclude=(3, 550, 1099), allowed=allowed)
     cutoffs = torch.tensor([-math.inf, 0.5, 2.0, 2.75, 9.0], dtype=torch.float64)
     given = torch.tensor([5, 550, -1, 1100, 700]) if has_given else None
-    assert assert_agrees(kernel, all_rows(logits), law, cutoffs=cutoffs, given=given).all()
+    assert assert_agrees(kernel, all_rows(logits), params, cutoffs=cutoffs, given=given).all()
 
 
 def test_fused_rows(kernel):
@@ -90,7 +90,7 @@ def test_fused_rows(kernel):
     bias = torch.randn(6, 600, generator=seeded(7))
     places, picks = torch.tensor([5, 0, 3]), torch.tensor([0, 3, 1])
     rows = Rows(logits, 3, places, picks, Guidance(4, 1.5), bias, Penalties(keys, 3, 1.3, 0.5, 0.25))
-    assert assert_agrees(kernel, rows, Law(temperature=0.9)).all()
+    assert assert_agrees(kernel, rows, SamplingParams(temperature=0.9)).all()
 
 
 def test_invalid_and_skipped_rows_have_nan(target):
@@ -103,7 +103,7 @@ def test_invalid_and_skipped_rows_have_nan(target):
     allowed = (torch.arange(600) != 9).expand(9, -1)
     temperatures = PerRow(torch.tensor([1.0] * 6 + [-1, 1, 1], dtype=torch.float64), 1)
     rows = Rows(logits, 9, torch.tensor([0, 1, 2, 3, 4, 5, 6, -1, 8]))
-    is_valid = assert_agrees(target, rows, Law(temperature=temperatures, exclude=(7,), allowed=allowed))
+    is_valid = assert_agrees(target, rows, SamplingParams(temperature=temperatures, exclude=(7,), allowed=allowed))
     assert is_valid.nonzero()[:, 0].tolist() == [5, 8]
 
 

@@ -8,7 +8,7 @@ import torch
 
 from mdm_kernels._core.kernels import Backward, Guidance, Limit, Penalties, Rank, Request, Rows, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from tests.conformance.kernel_calls import KEYS, LOGITS, assert_canvases_close, assert_stats_close, canvas_of, draw
 from tests.rows import DTYPES, f64, mixed_logits, packed, rng
 from tests.targets import REFERENCE
@@ -62,9 +62,9 @@ def spelled_out(rows):
     return Rows(x, rows.size, rows.places, torch.arange(rows.size))
 
 
-def assert_draws_alike(target, rows, law=LOGITS, **request):
-    expected = draw(REFERENCE, spelled_out(rows), law, **request)
-    actual = draw(target, rows, law, **request)
+def assert_draws_alike(target, rows, params=LOGITS, **request):
+    expected = draw(REFERENCE, spelled_out(rows), params, **request)
+    actual = draw(target, rows, params, **request)
     assert actual.tokens.tolist() == expected.tokens.tolist()
     if expected.table is not None:
         assert_stats_close(actual.stats, expected.stats, *(1e-11, 1e-11) * ("force_float64" in request))
@@ -77,34 +77,34 @@ def assert_draws_alike(target, rows, law=LOGITS, **request):
 def test_each_term_in_each_format(target, terms, dtype, vocabulary):
     rows = fused(terms, vocabulary, dtype, target.size(14, 3))
     given = rows.values.argmax(1)[rows.picks]
-    assert_draws_alike(target, rows, Law(temperature=0.8), scores=Scores.PROCESSED, given=given)
-    assert_draws_alike(target, rows, Law(gumbel=True))
+    assert_draws_alike(target, rows, SamplingParams(temperature=0.8), scores=Scores.PROCESSED, given=given)
+    assert_draws_alike(target, rows, SamplingParams(gumbel=True))
 
 
 @pytest.mark.parametrize(
-    ("law", "request_"),
+    ("params", "request_"),
     [
-        (Law(temperature=0.0), {"scores": Scores.RAW}),
-        (Law(temperature=0.2, top_p=0.95), {"scores": Scores.RAW}),
-        (Law(top_k=7, exclude=(0, 2, 3), gumbel=True), {"scores": Scores.PROCESSED}),
-        (Law(temperature=0.0, top_p=0.8, min_p=0.01), {"scores": Scores.FILTERED}),
-        (Law(temperature=1e-9), {"scores": Scores.PROCESSED}),
-        (Law(temperature=1.5), {"scores": Scores.PROCESSED, "force_float64": True}),
+        (SamplingParams(temperature=0.0), {"scores": Scores.RAW}),
+        (SamplingParams(temperature=0.2, top_p=0.95), {"scores": Scores.RAW}),
+        (SamplingParams(top_k=7, exclude=(0, 2, 3), gumbel=True), {"scores": Scores.PROCESSED}),
+        (SamplingParams(temperature=0.0, top_p=0.8, min_p=0.01), {"scores": Scores.FILTERED}),
+        (SamplingParams(temperature=1e-9), {"scores": Scores.PROCESSED}),
+        (SamplingParams(temperature=1.5), {"scores": Scores.PROCESSED, "force_float64": True}),
     ],
     ids=["greedy", "top-p", "top-k", "filtered", "cold", "float64"],
 )
 @pytest.mark.parametrize("terms", TERMS)
 @lengths
-def test_options(target, terms, law, request_, vocabulary):
-    assert_draws_alike(target, fused(terms, vocabulary, torch.bfloat16, target.size(14, 3)), law, **request_)
+def test_options(target, terms, params, request_, vocabulary):
+    assert_draws_alike(target, fused(terms, vocabulary, torch.bfloat16, target.size(14, 3)), params, **request_)
 
 
 def test_long_rows_with_skips_bans_and_options_of_their_own(target):
     rows = fused(TERMS[-1], 9001, torch.bfloat16, 4)
     rows.places[1] = -1
     allowed = packed(torch.rand(2, 1, 9001, generator=rng()) < 0.7).expand(2, LENGTH, -1)
-    law = Law(PerRow(f64(0.7, 0), LENGTH), top_k=PerRow(torch.tensor([50, 0]), LENGTH), allowed=allowed)
-    assert assert_draws_alike(target, rows, law, scores=Scores.RAW).tokens[1] == -1
+    params = SamplingParams(PerRow(f64(0.7, 0), LENGTH), top_k=PerRow(torch.tensor([50, 0]), LENGTH), allowed=allowed)
+    assert assert_draws_alike(target, rows, params, scores=Scores.RAW).tokens[1] == -1
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -153,15 +153,15 @@ def test_the_certificate_holds_where_large_terms_cancel(target, kind, temperatur
     """u comes at an edge from both sides, from beyond the margin to well within it. A wider error would show."""
     distances = torch.logspace(-10, -5, target.size(40, 4), dtype=torch.float64)
     distances = torch.cat([distances, -distances])
-    rows, law = cancelling(kind, 1500, len(distances)), Law(temperature)
+    rows, params = cancelling(kind, 1500, len(distances)), SamplingParams(temperature)
     uniforms, expected = beside_edges(rows, temperature, distances)
-    assert torch.equal(assert_draws_alike(target, rows, law, uniforms=uniforms).tokens, expected)
-    assert_draws_alike(target, rows, law._replace(top_p=0.9), scores=Scores.PROCESSED)
+    assert torch.equal(assert_draws_alike(target, rows, params, uniforms=uniforms).tokens, expected)
+    assert_draws_alike(target, rows, params._replace(top_p=0.9), scores=Scores.PROCESSED)
 
     # The planted fault: values that are off by a thirtieth of what float32 would lose at the size of their terms.
     exact = spelled_out(rows)
     blurred = exact._replace(values=exact.values + 1e-5 * torch.randn(exact.values.shape, generator=rng(2)))
-    assert not torch.equal(draw(REFERENCE, blurred, law, uniforms=uniforms).tokens, expected)
+    assert not torch.equal(draw(REFERENCE, blurred, params, uniforms=uniforms).tokens, expected)
 
 
 @pytest.mark.parametrize("scale", [1.5, -0.5])
@@ -173,10 +173,10 @@ def test_infinities_on_either_side_of_guidance(target, scale, vocabulary):
     stored = torch.randn(2, len(pairs), vocabulary, generator=rng())
     stored[:, :, 5] = torch.tensor(pairs).T
     rows = Rows(stored.flatten(0, 1), len(pairs), guidance=Guidance(len(pairs), scale))
-    for law in (LOGITS, Law(gumbel=True, exclude=(5,), top_k=9)):
-        tokens = assert_draws_alike(target, rows, law, scores=Scores.RAW).tokens
+    for params in (LOGITS, SamplingParams(gumbel=True, exclude=(5,), top_k=9)):
+        tokens = assert_draws_alike(target, rows, params, scores=Scores.RAW).tokens
         assert (tokens < 0).tolist() == [0, 0, 0, scale > 0, scale < 0, 1, 1]
-    banned = Law(allowed=(torch.arange(vocabulary) != 5).expand(len(pairs), -1))
+    banned = SamplingParams(allowed=(torch.arange(vocabulary) != 5).expand(len(pairs), -1))
     assert (assert_draws_alike(target, rows, banned).tokens >= 0).all()
 
 
@@ -186,8 +186,8 @@ def test_sums_beyond_float32_and_infinite_biases(target, vocabulary):
     logits[:, 7] = torch.tensor([3e38, 50, -math.inf, 0, 0, 0])
     bias[:, 7] = torch.tensor([3e38, -math.inf, math.inf, math.inf, 0, 0])
     logits[4], bias[4], bias[5] = -3e38, -3e38, -math.inf
-    for law in (LOGITS, Law(gumbel=True), Law(temperature=0.0), Law(top_k=3)):
-        tokens = assert_draws_alike(target, Rows(logits, 6, bias=bias), law).tokens
+    for params in (LOGITS, SamplingParams(gumbel=True), SamplingParams(temperature=0.0), SamplingParams(top_k=3)):
+        tokens = assert_draws_alike(target, Rows(logits, 6, bias=bias), params).tokens
         assert (tokens < 0).tolist() == [0, 0, 1, 1, 0, 1]
 
 
@@ -210,10 +210,16 @@ def nearly_tied(terms, vocabulary):
 @lengths
 def test_values_that_tie_in_float32_are_still_ordered(target, terms, vocabulary):
     rows, (_, second, best) = nearly_tied(terms, vocabulary)
-    assert assert_draws_alike(target, rows, Law(temperature=0.0), scores=Scores.RAW).tokens.tolist() == [best, best]
-    assert assert_draws_alike(target, rows, Law(temperature=1e-12, gumbel=True)).tokens.tolist() == [best, best]
-    for law in (Law(top_k=2), Law(top_p=0.5), Law(min_p=1 - 1.5e-9)):
-        drawn = assert_draws_alike(target, rows, law, scores=Scores.PROCESSED, uniforms=f64(0, 0.9))
+    assert assert_draws_alike(target, rows, SamplingParams(temperature=0.0), scores=Scores.RAW).tokens.tolist() == [
+        best,
+        best,
+    ]
+    assert assert_draws_alike(target, rows, SamplingParams(temperature=1e-12, gumbel=True)).tokens.tolist() == [
+        best,
+        best,
+    ]
+    for params in (SamplingParams(top_k=2), SamplingParams(top_p=0.5), SamplingParams(min_p=1 - 1.5e-9)):
+        drawn = assert_draws_alike(target, rows, params, scores=Scores.PROCESSED, uniforms=f64(0, 0.9))
         assert drawn.tokens.tolist() == [best, second]
 
 
@@ -226,10 +232,10 @@ def test_values_that_tie_in_float32_are_still_ordered(target, terms, vocabulary)
 @lengths
 def test_select(target, terms, rule, vocabulary):
     rows = fused(terms, vocabulary, torch.bfloat16, target.size(14, 4))
-    law, window = Law(temperature=0.7, exclude=(2,)), Window(rows.size // 2, 1)
+    params, window = SamplingParams(temperature=0.7, exclude=(2,)), Window(rows.size // 2, 1)
     actual, expected = (canvas_of(torch.full((2, LENGTH), 2), 2) for _ in range(2))
-    target.run("select", rows, law, KEYS, Request(Scores.PROCESSED, actual), rule, window, None)
-    REFERENCE.run("select", spelled_out(rows), law, KEYS, Request(Scores.PROCESSED, expected), rule, window, None)
+    target.run("select", rows, params, KEYS, Request(Scores.PROCESSED, actual), rule, window, None)
+    REFERENCE.run("select", spelled_out(rows), params, KEYS, Request(Scores.PROCESSED, expected), rule, window, None)
     assert_canvases_close(actual, expected)
 
 
@@ -238,7 +244,7 @@ def test_select_ranks_confidences_that_tie_in_float32(target, vocabulary):
     logits = torch.randn(vocabulary, generator=rng()).index_fill(0, torch.tensor(9), 8).add(1e4).expand(4, -1)
     bias = torch.full((4, vocabulary), -1e4, dtype=torch.float64)
     bias[:, 9] += f64(0, 2e-7, 3e-7, 1e-7)
-    call = Rows(logits, 4, bias=bias), Law(temperature=0.0), KEYS, Request(), Rule(), Window(4, 2), None
+    call = Rows(logits, 4, bias=bias), SamplingParams(temperature=0.0), KEYS, Request(), Rule(), Window(4, 2), None
     assert target.run("select", *call).outcomes.tolist() == [0, 1, 1, 0]
 
 
@@ -249,10 +255,10 @@ def test_the_gradient(target, terms, vocabulary):
     given = spelled_out(rows).values.topk(2).indices[:, 1].contiguous()
 
     def gradient(target, rows):
-        law, cutoffs = Law(temperature=0.8, top_k=12), torch.full((3,), -math.inf, dtype=torch.float64)
-        drawn = draw(target, rows, law, scores=Scores.PROCESSED, given=given, cutoffs=cutoffs, take_argmax=True)
+        params, cutoffs = SamplingParams(temperature=0.8, top_k=12), torch.full((3,), -math.inf, dtype=torch.float64)
+        drawn = draw(target, rows, params, scores=Scores.PROCESSED, given=given, cutoffs=cutoffs, take_argmax=True)
         assert torch.equal(drawn.tokens, drawn.stats.argmax.long())
-        return target.run("weigh", rows, law, Backward(drawn.table, cutoffs, given, f64(1, -2, 0.5)))
+        return target.run("gradient", rows, params, Backward(drawn.table, cutoffs, given, f64(1, -2, 0.5)))
 
     expected = gradient(REFERENCE, spelled_out(rows))
     torch.testing.assert_close(gradient(target, rows), expected.float(), rtol=5e-5, atol=1e-28)

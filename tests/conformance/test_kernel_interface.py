@@ -8,8 +8,8 @@ import torch
 import mdm_kernels as mk
 from mdm_kernels._core.kernels import Canvas, Rows, RowStats, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import MAX_ROWS
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from tests.conformance.kernel_calls import (
     KEYS,
@@ -49,20 +49,22 @@ def test_each_seed_can_have_its_own_offset(target, method, vocabulary):
     logits = torch.zeros(3, 2, vocabulary)
     seeds, offsets = [5, 5, -9], [0, 2**40 + 1, 2**56 - 1]
     keys = RngKeys(PerRow(torch.tensor(seeds), 2), PerRow(torch.tensor(offsets), 2))
-    tokens = draw(target, all_rows(logits), Law(gumbel=method == "gumbel"), keys).tokens.view(3, 2)
+    tokens = draw(target, all_rows(logits), SamplingParams(gumbel=method == "gumbel"), keys).tokens.view(3, 2)
     for own, seed, offset in zip(tokens, seeds, offsets, strict=True):
         assert torch.equal(own, mk.sample(logits[0], method=method, seed=seed, offset=offset, backend="reference"))
 
 
 @pytest.mark.parametrize(
-    "law", [Law(temperature=0.7), Law(gumbel=True, top_p=0.93), Law(temperature=0.0)], ids=list("abc")
+    "params",
+    [SamplingParams(temperature=0.7), SamplingParams(gumbel=True, top_p=0.93), SamplingParams(temperature=0.0)],
+    ids=list("abc"),
 )
 @pytest.mark.parametrize("scores", KINDS)
 @pytest.mark.parametrize("vocabulary", [17, 2700])
-def test_forced_scores_are_float64(kernel, law, scores, vocabulary):
+def test_forced_scores_are_float64(kernel, params, scores, vocabulary):
     rows = all_rows(mixed_logits(kernel.size(14, 3), vocabulary, torch.bfloat16))
     request = {"scores": scores, "force_float64": True}
-    both = assert_draw_agrees(kernel, rows, law, **request), draw(REFERENCE, rows, law, **request)
+    both = assert_draw_agrees(kernel, rows, params, **request), draw(REFERENCE, rows, params, **request)
     assert_scores_close(*(mk.Draw(drawn.tokens, *drawn.stats[:3]) for drawn in both), absolute=1e-11, relative=1e-11)
 
 
@@ -73,7 +75,7 @@ def test_every_statistic(kernel, scores, gumbel, vocabulary):
     """Each row has its own mix of temperature and filters, and its own kind of given token."""
     count = kernel.size(84, 6)
     logits = mixed_logits(count, vocabulary).clamp(min=-2000)
-    law = Law(
+    params = SamplingParams(
         temperature=PerRow(f64(1, 0, 0.4).repeat(count // 3), 1),
         top_k=PerRow(torch.tensor([0, 6]).repeat(count // 6), 3),
         exclude=(2,),
@@ -81,7 +83,7 @@ def test_every_statistic(kernel, scores, gumbel, vocabulary):
     )
     anywhere = torch.randint(vocabulary, (count,), generator=rng())
     for given in [anywhere, logits.topk(2).indices[:, 1].contiguous()][: kernel.size(2, 1)]:
-        assert_draw_agrees(kernel, all_rows(logits), law, scores=scores, given=given)
+        assert_draw_agrees(kernel, all_rows(logits), params, scores=scores, given=given)
 
 
 @pytest.mark.parametrize("vocabulary", [4, 1300])
@@ -100,7 +102,7 @@ def test_statistics_by_hand(target, vocabulary, scores, temperature, weights):
     logits = spread_out(torch.tensor([1.0, 4, 2, 1]).log(), vocabulary)
     ids = logits.isfinite().nonzero()[:, 0]
     request = {"scores": scores, "uniforms": f64(0.3, 0.3, 0.3), "given": ids[:3]}
-    drawn = draw(target, all_rows(logits.expand(3, -1)), Law(temperature=temperature, top_k=2), **request)
+    drawn = draw(target, all_rows(logits.expand(3, -1)), SamplingParams(temperature=temperature, top_k=2), **request)
     p = f64(*weights) / sum(weights)
     same_in_each_row = {
         "logprob": p[1].log(),
@@ -120,9 +122,9 @@ def test_a_given_token_that_is_banned_or_is_no_token(target, vocabulary):
     logits = torch.zeros(7, vocabulary)
     logits[:, 3] = -math.inf
     logits[:, -1] = -900  # Its weight underflows, and its log-probability does not.
-    law = Law(exclude=(1,), allowed=(torch.arange(vocabulary) != 2).expand(7, -1))
+    params = SamplingParams(exclude=(1,), allowed=(torch.arange(vocabulary) != 2).expand(7, -1))
     given = torch.tensor([1, 2, 3, vocabulary - 1, -1, vocabulary, 2**32])
-    found = draw(target, all_rows(logits), law, scores=Scores.RAW, given=given).stats.given_logprob
+    found = draw(target, all_rows(logits), params, scores=Scores.RAW, given=given).stats.given_logprob
     expected = f64(*[-math.inf] * 3, -900 - math.log(vocabulary - 4), *[math.nan] * 3)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5, equal_nan=True)
     assert draw(target, all_rows(logits[:1]), scores=Scores.RAW).stats.given_logprob.isnan().all()
@@ -140,7 +142,7 @@ def test_the_margins_deficit_keeps_its_relative_accuracy(target, vocabulary):
 def test_the_argmax_is_the_lowest_id_on_ties_whatever_is_drawn(target, vocabulary):
     logits = torch.zeros(2, vocabulary)
     logits[1, [vocabulary - 1, vocabulary // 2, 3]] = 1
-    drawn = draw(target, all_rows(logits), Law(exclude=(0,)), scores=Scores.RAW, uniforms=f64(0.99, 0.99))
+    drawn = draw(target, all_rows(logits), SamplingParams(exclude=(0,)), scores=Scores.RAW, uniforms=f64(0.99, 0.99))
     assert drawn.stats.argmax.tolist() == [1, 3]
 
 
@@ -179,7 +181,7 @@ def test_a_pick_finds_the_row_and_a_place_finds_all_else(target, gumbel, vocabul
     places = torch.tensor([7, -1, 0, 4, -1, 5])
     picks = torch.tensor([0, 2**40, 2, 2, -(2**40), 1])  # Following a skipped entry's pick would crash.
     live = places >= 0
-    law = Law(
+    params = SamplingParams(
         temperature=PerRow(f64(1, 9, 0, 3), 2),
         top_k=PerRow(torch.tensor([0, 1, 1, 1, 0, 5, 1, 3]), 1),
         allowed=torch.rand(8, vocabulary, generator=rng()) < 0.8,
@@ -187,9 +189,9 @@ def test_a_pick_finds_the_row_and_a_place_finds_all_else(target, gumbel, vocabul
     )
     keys = RngKeys(PerRow(torch.tensor([1, 2]), 10), PerRow(torch.tensor([8, 9]), 10), torch.arange(19, 3, -2))
     by_place = torch.zeros(8, vocabulary).index_copy(0, places[live], stored[picks[live]])
-    expected = draw(REFERENCE, all_rows(by_place), law, keys).tokens[places].masked_fill(~live, -1)
+    expected = draw(REFERENCE, all_rows(by_place), params, keys).tokens[places].masked_fill(~live, -1)
     for scores in (Scores.NONE, Scores.PROCESSED):
-        drawn = assert_draw_agrees(target, Rows(stored, 6, places, picks), law, keys, scores=scores)
+        drawn = assert_draw_agrees(target, Rows(stored, 6, places, picks), params, keys, scores=scores)
         assert torch.equal(drawn.tokens, expected)
     assert drawn.table[:, ~live].isnan().all()
 
@@ -241,8 +243,8 @@ def test_a_uniform_out_of_range_makes_its_row_invalid(target, vocabulary):
 @pytest.mark.parametrize("vocabulary", [13, 1500])
 def test_a_shard_takes_the_noise_of_its_own_tokens(kernel, vocabulary):
     rows = all_rows(torch.zeros(kernel.size(30, 3), vocabulary))
-    tokens = assert_draw_agrees(kernel, rows, Law(gumbel=True, first_token=2**25 + 8)).tokens
-    assert not torch.equal(draw(REFERENCE, rows, Law(gumbel=True)).tokens, tokens)
+    tokens = assert_draw_agrees(kernel, rows, SamplingParams(gumbel=True, first_token=2**25 + 8)).tokens
+    assert not torch.equal(draw(REFERENCE, rows, SamplingParams(gumbel=True)).tokens, tokens)
 
 
 @pytest.mark.parametrize("gumbel", [False, True])
@@ -250,7 +252,7 @@ def test_a_shard_takes_the_noise_of_its_own_tokens(kernel, vocabulary):
 def test_negative_weights_can_count_as_zero(target, gumbel, vocabulary):
     weights = mixed_weights(5, vocabulary, torch.float16) + 0.01
     weights[:, ::3], weights[1, 1], weights[3], weights[4, 2] = -40, -math.inf, -1, math.nan
-    law = Law(weights=True, gumbel=gumbel)
-    actual = draw(target, all_rows(weights), law._replace(negatives_are_zero=True)).tokens
-    assert torch.equal(actual, draw(REFERENCE, all_rows(weights.clamp(min=0)), law).tokens)
+    params = SamplingParams(weights=True, gumbel=gumbel)
+    actual = draw(target, all_rows(weights), params._replace(negatives_are_zero=True)).tokens
+    assert torch.equal(actual, draw(REFERENCE, all_rows(weights.clamp(min=0)), params).tokens)
     assert (actual < 0).tolist() == [0, 0, 0, 1, 1]

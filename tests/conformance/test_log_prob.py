@@ -1,4 +1,4 @@
-"""`log_prob` and the `weigh` kernel under it, on every backend, against PyTorch's own float64 autograd."""
+"""`log_prob` and the `gradient` kernel under it, on every backend, against PyTorch's own float64 autograd."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 
 import mdm_kernels as mk
 from mdm_kernels._core.kernels import Backward, Rows
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from tests import targets
 from tests.conformance.kernel_calls import spread_out
 from tests.rows import DTYPES, f64, mixed_logits, packed, rng
@@ -128,7 +128,9 @@ def test_weights_round_as_pytorch_does(target, dtype):
     heights = f64(*ties, -0.3, 700.3 * least, format.max, format.max * (1 + format.eps / 3), 1e39, math.nan)
     table = torch.zeros(7, len(heights), dtype=torch.float64)
     rows = Rows(torch.zeros(len(heights), 300, dtype=dtype), len(heights))
-    weights = target.run("weigh", rows, Law(), Backward(table, table[0], table[0].long(), -heights))[:, 1:]
+    weights = target.run("gradient", rows, SamplingParams(), Backward(table, table[0], table[0].long(), -heights))[
+        :, 1:
+    ]
     torch.testing.assert_close(weights, heights.to(dtype)[:, None].expand(-1, 299), rtol=0, atol=0, equal_nan=True)
 
 

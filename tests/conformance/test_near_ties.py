@@ -7,7 +7,7 @@ import torch
 
 import mdm_kernels as mk
 from mdm_kernels._core.kernels import Rule, Scores, Window
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from tests.conformance.kernel_calls import all_rows, assert_select_agrees, draw, spread_out
 from tests.rows import f64, rng
 from tests.targets import REFERENCE
@@ -84,7 +84,7 @@ def close_rows(count, dtype=torch.float32):
 
 
 def exact_stats(logits):
-    return draw(REFERENCE, all_rows(logits), Law(temperature=0.0), scores=Scores.RAW).stats
+    return draw(REFERENCE, all_rows(logits), SamplingParams(temperature=0.0), scores=Scores.RAW).stats
 
 
 def shuffled(target):
@@ -149,6 +149,6 @@ def test_near_ties_with_a_counted_id(target):
     order = shuffled(target)
     logits = close_rows(len(order))[order]
     logits = torch.cat([logits.amax(1, keepdim=True) - 1, logits], 1)
-    law = Law(temperature=0.0, exclude=(0,))
+    law = SamplingParams(temperature=0.0, exclude=(0,))
     selected = assert_select_agrees(target, all_rows(logits), Rule(counted=0), Window(len(order), 3), law)
     assert selected.outcomes.tolist() == (order < 3).tolist()

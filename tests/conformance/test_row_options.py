@@ -8,7 +8,7 @@ import torch
 import mdm_kernels as mk
 from mdm_kernels._core.kernels import Scores
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from tests.conformance.kernel_calls import all_rows, assert_draw_agrees, draw, spread_out
 from tests.rows import LARGEST_U, METHODS, assert_agrees, assert_scores_close, f64, mixed_logits, mixed_weights, problem
 
@@ -75,7 +75,7 @@ OUT_OF_RANGE = {
 @pytest.mark.parametrize("vocabulary", [8, 700])
 def test_a_value_out_of_range_makes_its_row_invalid_or_is_named(target, name, vocabulary):
     logits = mixed_logits(5, vocabulary)
-    law = Law(**{name: PerRow(OUT_OF_RANGE[name], 1)})
+    law = SamplingParams(**{name: PerRow(OUT_OF_RANGE[name], 1)})
     drawn = assert_draw_agrees(target, all_rows(logits), law, scores=Scores.RAW)
     assert (drawn.tokens < 0).tolist() == [0, 1, 1, 1, 0]
     with pytest.raises(ValueError, match=f"{name} must be"):
@@ -125,5 +125,5 @@ def test_top_k_of_one_is_greedy_where_the_top_is_tied(target, method, vocabulary
     assert set(tokens[0::2].tolist()) == {0}
     assert set(tokens[1::2].tolist()) == {0, vocabulary - 1}
     assert not target(mk.sample_probs, logits.exp(), top_k=1, **options).any()
-    law = Law(PerRow(f64(1, -1), 1), top_k=1, gumbel=method == "gumbel")
+    law = SamplingParams(PerRow(f64(1, -1), 1), top_k=1, gumbel=method == "gumbel")
     assert draw(target, all_rows(logits[:2]), law).tokens.tolist() == [0, -1]

@@ -7,14 +7,14 @@ import torch
 
 from mdm_kernels._core.kernels import Drawn, Limit, Outcome, Rank, Rows, RowStats, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import DTYPES, FORMATS
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from tests.conformance.kernel_calls import UNTOUCHED, all_rows, assert_select_agrees, canvas_of, draw, spread_out
 from tests.rows import f64, mixed_logits, rng
 from tests.targets import REFERENCE
 
-GREEDY = Law(temperature=0.0)
+GREEDY = SamplingParams(temperature=0.0)
 BFLOAT16 = FORMATS[torch.bfloat16]
 RULES = {
     "probability": Rule(),
@@ -56,8 +56,8 @@ def test_each_rule(kernel, rule, vocabulary):
     rows = all_rows(of_all_confidences(batch * width, vocabulary, torch.bfloat16))
     canvas = canvas_of(torch.ones(batch, width, dtype=torch.int64), 1)
     canvas.tokens[0, 1] = 9
-    law = Law(temperature=0.8, exclude=(1,))
-    assert_select_agrees(kernel, rows, rule, Window(width, 2), law, canvas=canvas, scores=rule.scores)
+    params = SamplingParams(temperature=0.8, exclude=(1,))
+    assert_select_agrees(kernel, rows, rule, Window(width, 2), params, canvas=canvas, scores=rule.scores)
 
 
 @each_rule
@@ -154,10 +154,10 @@ def test_only_candidates_are_read_and_an_invalid_one_is_passed_by(target, vocabu
 )
 def test_the_canvas_gets_the_scores_that_it_asks_for(target, vocabulary, rule, wanted):
     rows = all_rows(of_all_confidences(6, vocabulary) / 4)
-    law = Law(temperature=PerRow(f64(0.5, 0), 3), top_k=5, exclude=(1,), gumbel=True)
+    params = SamplingParams(temperature=PerRow(f64(0.5, 0), 3), top_k=5, exclude=(1,), gumbel=True)
     canvas = canvas_of(torch.ones(2, 3, dtype=torch.int64), 1)
-    revealed = assert_select_agrees(target, rows, rule, Window(3, 2), law, canvas=canvas, **wanted).outcomes == 1
-    logprobs = draw(REFERENCE, rows, law, scores=wanted["scores"]).stats.logprob
+    revealed = assert_select_agrees(target, rows, rule, Window(3, 2), params, canvas=canvas, **wanted).outcomes == 1
+    logprobs = draw(REFERENCE, rows, params, scores=wanted["scores"]).stats.logprob
     torch.testing.assert_close(canvas.logprobs.view(-1), logprobs.masked_fill(~revealed, UNTOUCHED), rtol=0, atol=1e-5)
 
 
@@ -188,10 +188,11 @@ def test_a_counted_id_is_in_the_denominator(target, vocabulary, dtype):
     """Without it the chances are 0.9, 0.6 and 0.7. With it they are 0.45, 0.6 and nearly 0."""
     logits = spread_out(torch.tensor([[9, 1, 10], [6, 4, 0], [7, 3, 1e30]]).log(), vocabulary).to(dtype)
     rows = all_rows(logits.T.contiguous().T)
-    law = GREEDY._replace(exclude=(vocabulary - 1,))
+    params = GREEDY._replace(exclude=(vocabulary - 1,))
     for counted, outcomes in [(-1, [1, 0, 0]), (vocabulary - 1, [0, 1, 0])]:
         assert (
-            assert_select_agrees(target, rows, Rule(counted=counted), Window(3, 1), law).outcomes.tolist() == outcomes
+            assert_select_agrees(target, rows, Rule(counted=counted), Window(3, 1), params).outcomes.tolist()
+            == outcomes
         )
 
 

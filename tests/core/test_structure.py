@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels._core import kernels, keywords, law, options, rng
+from mdm_kernels._core import kernels, keywords, options, params, rng
 from mdm_kernels.backends import _layout
 from mdm_kernels.distributed._ranks import describe
 
@@ -37,7 +37,7 @@ SAME_TOKENS_ANYWAY = {"generator", "backend"}
 
 
 def test_every_keyword_is_typed_and_has_a_check():
-    checked = {keyword.name for keyword in law.KEYWORDS.values()} | options.OTHER_KEYWORDS
+    checked = {keyword.name for keyword in params.KEYWORDS.values()} | options.OTHER_KEYWORDS
     assert checked == set(mk.DrawOptions.__annotations__) == set(OTHER_VALUES) | SAME_TOKENS_ANYWAY
 
 
@@ -53,17 +53,17 @@ def test_ranks_that_differ_in_a_keyword_are_told_its_name(name):
 
 def test_the_ops_take_every_field_of_the_law():
     arguments = {argument.name for argument in torch.ops.mdm_kernels.sample.default._schema.arguments}
-    assert {f"settings_law_{field}" for field in law.Law._fields} <= arguments
+    assert {f"settings_law_{field}" for field in params.SamplingParams._fields} <= arguments
 
 
 def test_each_struct_has_the_fields_of_its_record():
     """They are filled by position, so two that were swapped would go unnoticed. A few structs have more at the end."""
     structs = pytest.importorskip("mdm_kernels.backends._cpu_native").field_names()
-    records = vars(kernels) | vars(keywords) | vars(law) | vars(rng) | vars(_layout)
-    assert "Law" in structs
+    records = vars(kernels) | vars(keywords) | vars(params) | vars(rng) | vars(_layout)
+    assert "SamplingParams" in structs
     for name, fields in structs.items():
         fields = fields.split(", ")
-        extra = ["batch", "length", "keys", "places"] if name in ("Choice", "Toss") else []
+        extra = ["batch", "length", "keys", "places"] if name in ("Choice", "CoinFlips") else []
         assert fields == [*records[name]._fields, *extra], name
 
 

@@ -91,7 +91,7 @@ void serve() {
 
 int main() {
   // The order of KERNELS in out_of_process.py.
-  void (*const kernels[])() = {serve<Draw>,        serve<Selection>, serve<Choice>,    serve<Toss>,
-                               serve<RandomWords>, serve<Weighing>,  serve<ClassDraw>, serve<Walking>};
+  void (*const kernels[])() = {serve<Draw>,        serve<Selection>, serve<Choice>,    serve<CoinFlips>,
+                               serve<RandomWords>, serve<Gradient>,  serve<ClassDraw>, serve<Walking>};
   for (int kernel; (kernel = getchar()) != EOF;) kernels[kernel]();
 }

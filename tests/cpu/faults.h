@@ -49,7 +49,7 @@ Call with_the_first_seed_only(Call call) {
 #define WRONG_top_rounded_up(right) least
 
 #define WRONG_choice_index(right) 0
-#define WRONG_toss_sequence(right) 0
+#define WRONG_flip_sequence(right) 0
 #define WRONG_random_words(right) with_the_first_seed_only(right)
 
 #define WRONG_float64_redo(right) false

@@ -28,7 +28,7 @@ from mdm_kernels.backends._native import Native
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CSRC = ROOT / "csrc"
-KERNELS = ("draw", "select", "choose", "toss", "random_words", "weigh", "draw_by_class", "walk")
+KERNELS = ("draw", "select", "choose", "flip_coins", "random_words", "gradient", "draw_by_class", "walk")
 LARGEST_BYTES = 2**27
 
 

@@ -11,7 +11,7 @@ import torch
 import mdm_kernels as mk
 from mdm_kernels import backends
 from mdm_kernels._core.kernels import Canvas, Request, Rows, Rule, Unavailable, Window
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._cpu import Cpu
 from tests.conformance.kernel_calls import all_rows, assert_draw_agrees
@@ -65,9 +65,9 @@ def test_short_rows_race_to_the_reference_token(width, cap):
 def test_few_rows_need_float64_and_rows_on_an_edge_all_do():
     cpu = Cpu()
     rows = Rows(torch.zeros(50_000).expand(2000, -1), 2000)
-    cpu.draw(rows, Law(), RngKeys(0), Request())
+    cpu.draw(rows, SamplingParams(), RngKeys(0), Request())
     assert cpu.rows_redone == 0  # Float32 leaves 1.6% in doubt, and refining their masses settles them.
-    cpu.draw(rows, Law(), RngKeys(0), Request(uniforms=torch.arange(2000).double() / 2000))
+    cpu.draw(rows, SamplingParams(), RngKeys(0), Request(uniforms=torch.arange(2000).double() / 2000))
     assert cpu.rows_redone == 2000
 
 
@@ -106,7 +106,7 @@ def test_a_bad_weight_anywhere_in_a_streamed_row(width, dtype):
     weights[::2, 300:1500] = 0
     weights[torch.arange(30), torch.arange(30) * 67] = torch.tensor([-0.5, -math.inf, math.nan]).repeat(10).to(dtype)
     assert (width(mk.sample_probs, weights, check=False) == -1).all()
-    clamped = assert_draw_agrees(width, all_rows(weights), Law(weights=True, negatives_are_zero=True))
+    clamped = assert_draw_agrees(width, all_rows(weights), SamplingParams(weights=True, negatives_are_zero=True))
     assert (clamped.tokens < 0).tolist() == [False, False, True] * 10
 
 
@@ -121,7 +121,7 @@ def test_a_selection_redoes_only_the_rows_that_tie_at_its_cut(count, redone):
     logits = torch.zeros(4, 1000)
     logits[:, 0] = torch.tensor([5, 3, 1, 3])
     cpu = Cpu()
-    cpu.select(Rows(logits, 4), Law(temperature=0.0), RngKeys(0), Request(), Rule(), Window(4, count), None)
+    cpu.select(Rows(logits, 4), SamplingParams(temperature=0.0), RngKeys(0), Request(), Rule(), Window(4, count), None)
     assert cpu.rows_redone == redone
 
 
@@ -195,7 +195,9 @@ def test_the_gil_is_released():
     sys.setswitchinterval(100)
     try:
         watcher.start()
-        cpu.draw(Rows(logits, 3000), Law(), RngKeys(0), Request(canvas=Canvas(tokens, -1), force_float64=True))
+        cpu.draw(
+            Rows(logits, 3000), SamplingParams(), RngKeys(0), Request(canvas=Canvas(tokens, -1), force_float64=True)
+        )
     finally:
         running.set()
         watcher.join()

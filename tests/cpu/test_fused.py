@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mdm_kernels._core.kernels import Guidance, Penalties, Request, Rows, Scores
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels.backends._cpu import Cpu
 from mdm_kernels.backends._reference import philox
 from tests.conformance.kernel_calls import KEYS, assert_draw_agrees, draw
@@ -16,14 +16,14 @@ from tests.rows import rng
 
 LEVEL = 2000.0
 TIES = {
-    "greedy": (Law(temperature=0.0), Scores.RAW),
-    "scored": (Law(), Scores.PROCESSED),
-    "top 3": (Law(top_k=3), Scores.PROCESSED),
-    "top 3, then top-p": (Law(top_k=3, top_p=0.9), Scores.PROCESSED),
-    "top 3, raced": (Law(top_k=3, gumbel=True), Scores.RAW),
-    "top-p": (Law(top_p=0.5), Scores.NONE),
-    "top-p, dropping": (Law(top_p=0.5, drop_crossing=True), Scores.PROCESSED),
-    "min-p": (Law(min_p=1 - 2e-5), Scores.PROCESSED),
+    "greedy": (SamplingParams(temperature=0.0), Scores.RAW),
+    "scored": (SamplingParams(), Scores.PROCESSED),
+    "top 3": (SamplingParams(top_k=3), Scores.PROCESSED),
+    "top 3, then top-p": (SamplingParams(top_k=3, top_p=0.9), Scores.PROCESSED),
+    "top 3, raced": (SamplingParams(top_k=3, gumbel=True), Scores.RAW),
+    "top-p": (SamplingParams(top_p=0.5), Scores.NONE),
+    "top-p, dropping": (SamplingParams(top_p=0.5, drop_crossing=True), Scores.PROCESSED),
+    "min-p": (SamplingParams(min_p=1 - 2e-5), Scores.PROCESSED),
 }
 
 
@@ -59,7 +59,7 @@ def test_masses_keep_to_the_error_bound(width, term):
         bias = (0.01 * torch.randn(1024, generator=rng(2))).to(dtype)
         rows = biased(logits[:count], bias)
         values += bias
-    measured = torch.expm1(-draw(width, rows, Law(temperature=0.0), scores=Scores.RAW).stats.logprob)
+    measured = torch.expm1(-draw(width, rows, SamplingParams(temperature=0.0), scores=Scores.RAW).stats.logprob)
     true = (values[:, 256:] - values[:, :1]).exp().sum(1)
     assert 0.01 < (measured / true - 1).abs().max() / ULP < MASS_ERROR  # Above 0.01: float32 really ran.
 
@@ -73,8 +73,8 @@ def test_values_that_tie_as_floats(width, case):
     logits[16:, [310, 610, 910]] = LEVEL
     logits[::2, 7] += 2**-13  # One float higher, so that the tie is for second place.
     bias = 5e-5 * torch.rand(24, 1300, generator=rng()) * torch.tensor([1, 1, -1]).repeat(8)[:, None]
-    law, scores = TIES[case]
-    assert_draw_agrees(width, biased(logits, bias), law, scores=scores)
+    params, scores = TIES[case]
+    assert_draw_agrees(width, biased(logits, bias), params, scores=scores)
 
 
 def test_a_race_that_rounding_would_decide(width):
@@ -82,7 +82,7 @@ def test_a_race_that_rounding_would_decide(width):
     noise = -philox.exponentials(KEYS, torch.arange(16), 0, 1000).log()
     bias = torch.full_like(noise, -math.inf)
     bias[:, [100, 900]] = 1e-6 * torch.eye(2).repeat(8, 1) - noise[:, [100, 900]]
-    drawn = draw(width, biased(torch.full((16, 1000), LEVEL), bias), Law(gumbel=True))
+    drawn = draw(width, biased(torch.full((16, 1000), LEVEL), bias), SamplingParams(gumbel=True))
     assert drawn.tokens.tolist() == [100, 900] * 8
 
 
@@ -91,7 +91,7 @@ def test_values_beyond_what_floats_can_do(width):
     bias = torch.cat([logits[:2], 0.4 * torch.rand(2, 1000, generator=rng())]).repeat(10, 1)
     bias[2::4, 5::256] = 0.49
     bias[3::4] *= 25
-    drawn = assert_draw_agrees(width, biased(logits.repeat(10, 1), bias), Law(gumbel=True, temperature=0.1))
+    drawn = assert_draw_agrees(width, biased(logits.repeat(10, 1), bias), SamplingParams(gumbel=True, temperature=0.1))
     assert drawn.all_valid
 
 
@@ -109,11 +109,18 @@ def test_penalties_on_the_largest_values(width):
 
 
 @pytest.mark.parametrize(
-    "law", [Law(), Law(gumbel=True), Law(temperature=0.2, top_p=0.95), Law(top_p=0.9)], ids=range(4)
+    "params",
+    [
+        SamplingParams(),
+        SamplingParams(gumbel=True),
+        SamplingParams(temperature=0.2, top_p=0.95),
+        SamplingParams(top_p=0.9),
+    ],
+    ids=range(4),
 )
-def test_ordinary_fused_rows_stay_in_float32(law):
+def test_ordinary_fused_rows_stay_in_float32(params):
     logits = 3 * torch.randn(64, 5000, generator=rng()) - 100
     terms = penalties(logits[:32].topk(5).indices, repetition=1.3) | {"guidance": Guidance(32, 1.5)}
     cpu = Cpu()
-    cpu.draw(Rows(logits, 32, bias=logits[0].expand(160, -1), **terms), law, KEYS, Request(Scores.RAW))
+    cpu.draw(Rows(logits, 32, bias=logits[0].expand(160, -1), **terms), params, KEYS, Request(Scores.RAW))
     assert cpu.rows_redone == 0

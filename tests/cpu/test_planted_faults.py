@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.conformance import test_allowed_and_bias as allowed
-from tests.conformance import test_choose_and_toss as choice
+from tests.conformance import test_choose_and_flip as choice
 from tests.conformance import test_draws as draws
 from tests.conformance import test_kernel_interface as interface
 from tests.conformance import test_near_ties as near_ties
@@ -59,7 +59,7 @@ WRONG_RESULTS = {
     "top_rounded_down": (fused.test_values_that_tie_as_floats, [("top 3, then top-p",)]),
     "top_rounded_up": (fused.test_values_that_tie_as_floats, [("top 3",)]),
     "choice_index": (choice.test_choose, [(65, 40)]),
-    "toss_sequence": (choice.test_toss, [(choice.Remask.NEVER, 0.0, 37)]),
+    "flip_sequence": (choice.test_flip_coins, [(choice.Remask.NEVER, 0.0, 37)]),
     "random_words": (interface.test_random_words, [()]),
     "float64_redo": (near_ties.test_a_count_that_cuts_through_near_ties, NEAR_TIES),
     "doubt_of_the_count": (steps.test_a_limit_a_hair_from_the_scores_is_decided_in_float64, HAIRS),

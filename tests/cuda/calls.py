@@ -10,15 +10,15 @@ from tests.targets import REFERENCE
 KEYS = RngKeys(5, 1)
 
 
-def draw(backend, values, law, scores=Scores.RAW, places=None, uniforms=None):
+def draw(backend, values, params, scores=Scores.RAW, places=None, uniforms=None):
     size = len(values if places is None else places)
     given = torch.arange(size) * 37 % values.shape[-1]
-    return backend.draw(Rows(values, size, places), law, KEYS, Request(scores, uniforms=uniforms, given=given))
+    return backend.draw(Rows(values, size, places), params, KEYS, Request(scores, uniforms=uniforms, given=given))
 
 
-def assert_is_reference(backend, values, law, scores=Scores.RAW, **more):
-    actual = draw(backend, values, law, scores, **more)
-    expected = draw(REFERENCE.kernels, values, law, scores, **more)
+def assert_is_reference(backend, values, params, scores=Scores.RAW, **more):
+    actual = draw(backend, values, params, scores, **more)
+    expected = draw(REFERENCE.kernels, values, params, scores, **more)
     assert actual.tokens.tolist() == expected.tokens.tolist()
     if scores:
         assert_stats_close(actual.stats, expected.stats)

@@ -134,7 +134,7 @@ def parameter_loads(ptx):
 
 def test_float64_arguments_stay_float64(extension, tmp_path):
     """Catches an option that is narrowed on its way into a kernel. Every target is compiled from the same structs."""
-    fields = ["Draw, law.top_p.value", "Draw, law.min_p.value", "Draw, law.noise_floor"]
+    fields = ["Draw, params.top_p.value", "Draw, params.min_p.value", "Draw, params.noise_floor"]
     fields += [f"Batch, temperature.{name}" for name in ("value", "boost", "rate")]
     prints = "".join(f'printf("%zu ", offsetof({field}));' for field in fields)
     namespaces = "using namespace mdm;\nusing namespace mdm::cuda;"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mdm_kernels._core.kernels import Request, Rows
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._reference import philox
 from tests.rows import mixed_logits, mixed_weights, rng
@@ -16,10 +16,10 @@ TILE = 1024
 ULP = 2.0**-24
 
 
-def summaries(emulated, values, law, **request):
+def summaries(emulated, values, params, **request):
     """The `top` and the `key` of each tile, both [rows, tiles], as the last kernel left them."""
     backend = emulated()
-    backend.draw(Rows(values, len(values)), law, KEYS, Request(**request))
+    backend.draw(Rows(values, len(values)), params, KEYS, Request(**request))
     shape = len(values), -(-values.shape[1] // TILE), 4
     table = backend.workspace.view(torch.float64)[: math.prod(shape)].view(shape)
     return table[..., 0], table[..., 1]
@@ -41,7 +41,7 @@ def test_a_tile_sum_is_within_its_bound_and_comes_near_it(emulated, temperature,
     mass = torch.softmax(logits.double()[0] / temperature, 0)
     middle_of_a_token = (mass.cumsum(0) - mass / 2)[mass.argmax()]
     # This u is certain, so no redo replaces the float32 sums.
-    _, sums = summaries(emulated, logits, Law(temperature=temperature), uniforms=middle_of_a_token[None])
+    _, sums = summaries(emulated, logits, SamplingParams(temperature=temperature), uniforms=middle_of_a_token[None])
     exponents = logits.double().view(-1, TILE) * (math.log2(math.e) / temperature)
     ratios = sums[0] / (exponents - exponents.amax(1, keepdim=True).round()).exp2().sum(1)
     errors = (ratios / ratios.log2().round().exp2() - 1).abs()  # Frames differ by powers of two.
@@ -51,8 +51,8 @@ def test_a_tile_sum_is_within_its_bound_and_comes_near_it(emulated, temperature,
 def test_few_rows_are_redone(emulated):
     """Catches a bound so loose that float64 does the bulk. The derivation predicts 3.2% of these rows."""
     logits = torch.randn(50258, generator=rng()).mul(0.3).bfloat16().expand(200, -1)
-    _, exact = summaries(emulated, logits[:1], Law(), force_float64=True)
-    redone = (summaries(emulated, logits, Law())[1] == exact).all(1)
+    _, exact = summaries(emulated, logits[:1], SamplingParams(), force_float64=True)
+    redone = (summaries(emulated, logits, SamplingParams())[1] == exact).all(1)
     assert 1 <= redone.sum() <= 14
 
 
@@ -62,8 +62,8 @@ def test_few_rows_are_redone(emulated):
 def test_a_race_bound_is_above_every_score_of_its_tile(emulated, weights, temperature, noise_floor):
     """Catches a bound that is too low, which changes a token only once in millions of rows, or one of +inf."""
     values = (mixed_weights if weights else mixed_logits)(7, 24 * TILE)
-    law = Law(weights=weights, temperature=temperature, gumbel=True, noise_floor=noise_floor)
-    tops, bounds = summaries(emulated, values, law)
+    params = SamplingParams(weights=weights, temperature=temperature, gumbel=True, noise_floor=noise_floor)
+    tops, bounds = summaries(emulated, values, params)
     levels, tops = (values.double().log(), tops.log()) if weights else (values.double(), tops)
     noise = (philox.exponentials(KEYS, torch.arange(7), 0, 24 * TILE) + noise_floor).log()
     scores = ((levels.view(7, -1, TILE) - tops[..., None]) / temperature - noise.view(7, -1, TILE)).amax(-1)
@@ -78,7 +78,7 @@ def test_a_race_bound_is_above_every_score_of_its_tile(emulated, weights, temper
 def test_a_race_bound_holds_for_logits_far_from_zero(emulated, offset, temperature):
     """Catches x c rounded to nearest or the top taken off inexactly, and a product that overflows into the bound."""
     values = (offset + temperature * torch.randn(7, 24 * TILE, dtype=torch.float64, generator=rng())).float()
-    tops, bounds = summaries(emulated, values, Law(temperature=temperature, gumbel=True))
+    tops, bounds = summaries(emulated, values, SamplingParams(temperature=temperature, gumbel=True))
     noise = philox.exponentials(KEYS, torch.arange(7), 0, 24 * TILE).log().view(7, -1, TILE)
     scores = ((values.double().view(7, -1, TILE) - tops[..., None]) / temperature - noise).amax(-1)
     assert (bounds * math.log(2) > scores).all()
@@ -93,10 +93,10 @@ def test_a_fused_tile_sum_is_within_the_same_bound_whatever_cancels(emulated, te
     bias = values - logits
     exact = (logits + bias).view(-1, TILE)
     backend = emulated()
-    law = Law(temperature=temperature)
+    params = SamplingParams(temperature=temperature)
     mass = torch.softmax(exact.flatten() / temperature, 0)
     middle_of_a_token = (mass.cumsum(0) - mass / 2)[mass.argmax()]
-    backend.draw(Rows(logits, 1, bias=bias), law, KEYS, Request(uniforms=middle_of_a_token[None]))
+    backend.draw(Rows(logits, 1, bias=bias), params, KEYS, Request(uniforms=middle_of_a_token[None]))
     tops, sums = backend.workspace.view(torch.float64)[: 300 * 4].view(300, 4).T[:2]
     assert torch.equal(tops, exact.amax(1))
     errors = (sums / ((exact - tops[:, None]) / temperature).exp().sum(1) - 1).abs()

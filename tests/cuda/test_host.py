@@ -10,25 +10,25 @@ from unittest import mock
 import pytest
 import torch
 
-from mdm_kernels._core.kernels import Choice, Remask, Request, Rows, Rule, Toss, Unavailable, Window
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.kernels import Choice, CoinFlips, Remask, Request, Rows, Rule, Unavailable, Window
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends import _cuda, _native
 from tests.cuda.calls import draw
 
 NATIVE = "mdm_kernels.backends._cuda_native"
 KEYS = RngKeys(0)
-KERNELS = ("draw", "select", "choose", "toss", "random_words")
+KERNELS = ("draw", "select", "choose", "flip_coins", "random_words")
 
 
 def call_each_kernel(backend):
     x = torch.zeros(2, 3, dtype=torch.int64)
     rows = Rows(torch.zeros(2, 3, 5), 6)
     rates = torch.ones(2, dtype=torch.float64)
-    backend.draw(rows, Law(), KEYS, Request())
-    backend.select(rows, Law(), KEYS, Request(), Rule(), Window(3, 1), None)
+    backend.draw(rows, SamplingParams(), KEYS, Request())
+    backend.select(rows, SamplingParams(), KEYS, Request(), Rule(), Window(3, 1), None)
     backend.choose(Choice(x, 0, 1, 1), KEYS)
-    backend.toss(Toss(x, 0, rates, rates, Remask.NEVER, 0.0, None), KEYS)
+    backend.flip_coins(CoinFlips(x, 0, rates, rates, Remask.NEVER, 0.0, None), KEYS)
     backend.random_words(KEYS, Purpose.COIN, x[0])
 
 
@@ -110,7 +110,7 @@ def test_one_run_of_excluded_ids_needs_no_list(emulated, monkeypatch, vocabulary
     monkeypatch.setattr(_native, "id_list", spy)
     logits = torch.zeros(1, vocabulary)
     logits[0, 4:8] = torch.arange(1.0, 5.0)
-    drawn = draw(emulated(), logits, Law(temperature=0.0, exclude=exclude))
+    drawn = draw(emulated(), logits, SamplingParams(temperature=0.0, exclude=exclude))
     assert drawn.tokens.tolist() == [max({4, 5, 6, 7} - set(exclude))]
     assert spy.call_count == uploads
 
@@ -155,6 +155,6 @@ def test_a_failed_launch_raises_and_the_next_one_works(emulated):
     """A tensor that starts in the middle of an element faults, here as on a GPU."""
     odd = torch.frombuffer(bytearray(41), dtype=torch.float32, offset=1).view(1, 10)
     with pytest.raises(RuntimeError, match="cannot launch a CUDA kernel: misaligned address"):
-        draw(emulated(), odd, Law())
-    drawn = draw(emulated(), odd.clone(), Law(temperature=0.0))
+        draw(emulated(), odd, SamplingParams())
+    drawn = draw(emulated(), odd.clone(), SamplingParams(temperature=0.0))
     assert drawn.tokens.tolist() == [0]

@@ -7,16 +7,21 @@ import random
 import pytest
 import torch
 
-from mdm_kernels._core.kernels import Choice, Remask, Scores, Toss
+from mdm_kernels._core.kernels import Choice, CoinFlips, Remask, Scores
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import MAX_VOCABULARY
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels.backends import _native
 from tests.cuda.calls import KEYS, assert_is_reference, draw
 from tests.rows import DTYPES, f64, mixed_logits, mixed_weights, packed, rng
 from tests.targets import REFERENCE
 
-LAWS = [Law(temperature=0.9), Law(gumbel=True, exclude=(3, 4)), Law(top_k=300, top_p=0.87), Law(temperature=0.0)]
+LAWS = [
+    SamplingParams(temperature=0.9),
+    SamplingParams(gumbel=True, exclude=(3, 4)),
+    SamplingParams(top_k=300, top_p=0.87),
+    SamplingParams(temperature=0.0),
+]
 
 
 def assert_same_bits(first, second):
@@ -24,15 +29,15 @@ def assert_same_bits(first, second):
     torch.testing.assert_close(first.table, second.table, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("law", LAWS, ids=list("abcd"))
-def test_no_bit_depends_on_the_grid_or_the_batching(emulated, law):
+@pytest.mark.parametrize("params", LAWS, ids=list("abcd"))
+def test_no_bit_depends_on_the_grid_or_the_batching(emulated, params):
     """Catches a tile lost between spans, a row lost between batches, and a sum whose order follows the schedule."""
     logits = mixed_logits(23, 11000, torch.bfloat16)
     uniforms = torch.rand(23, dtype=torch.float64, generator=rng())
     uniforms[::5] = 0  # Never certified, so every batch has a redo.
-    expected = assert_is_reference(emulated(132), logits, law, uniforms=uniforms)
+    expected = assert_is_reference(emulated(132), logits, params, uniforms=uniforms)
     for backend in [emulated(1), emulated(3), emulated(2, workspace_limit=2000), emulated(2, workspace_limit=1)]:
-        assert_same_bits(draw(backend, logits, law, uniforms=uniforms), expected)
+        assert_same_bits(draw(backend, logits, params, uniforms=uniforms), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -40,11 +45,11 @@ def test_no_bit_depends_on_the_grid_or_the_batching(emulated, law):
 def test_no_bit_depends_on_alignment(emulated, dtype, vocabulary):
     """Catches a wrong shift for any of the offsets that a row can have in a 16-byte vector."""
     logits, buffer = mixed_logits(2, vocabulary, dtype), torch.full((2, 3200), math.nan, dtype=dtype)
-    for law in LAWS[:2]:
-        expected = assert_is_reference(emulated(), logits, law)
+    for params in LAWS[:2]:
+        expected = assert_is_reference(emulated(), logits, params)
         for offset in range(8):
             view = buffer.fill_(math.nan)[:, offset : offset + vocabulary].copy_(logits)
-            assert_same_bits(draw(emulated(), view, law), expected)
+            assert_same_bits(draw(emulated(), view, params), expected)
 
 
 @pytest.mark.parametrize("vocabulary", [100, 3101])
@@ -52,21 +57,21 @@ def test_no_bit_depends_on_the_alignment_or_the_form_of_a_mask(emulated, vocabul
     """Catches a wrong shift for any offset in an 8-byte word, and a flag that counts only if its byte is 1."""
     allowed = torch.rand(2, vocabulary, generator=rng()) < 0.5
     logits = mixed_logits(2, vocabulary).masked_fill(~allowed, math.nan)
-    expected = assert_is_reference(emulated(), logits, Law(allowed=packed(allowed)))
+    expected = assert_is_reference(emulated(), logits, SamplingParams(allowed=packed(allowed)))
     flags = allowed * torch.randint(1, 256, allowed.shape, dtype=torch.uint8, generator=rng(1))
     for offset in range(8):
         view = torch.ones(2, 3200, dtype=torch.uint8)[:, offset : offset + vocabulary].copy_(flags)
-        assert_same_bits(draw(emulated(), logits, Law(allowed=view.view(torch.bool))), expected)
+        assert_same_bits(draw(emulated(), logits, SamplingParams(allowed=view.view(torch.bool))), expected)
 
 
-@pytest.mark.parametrize("law", LAWS, ids=list("abcd"))
+@pytest.mark.parametrize("params", LAWS, ids=list("abcd"))
 @pytest.mark.parametrize("vocabulary", [40, 2100])
-def test_a_few_rows_among_many_that_are_skipped(emulated, law, vocabulary):
+def test_a_few_rows_among_many_that_are_skipped(emulated, params, vocabulary):
     """Catches a row that is lost, or a result left unwritten, when a warp tests several rounds of 32 items."""
     places = torch.full((3000,), -1)
     places[[0, 31, 32, 777, 2048, 2999]] = torch.arange(6)
-    law = law._replace(top_k=min(law.top_k, 30))
-    assert_is_reference(emulated(1), mixed_logits(6, vocabulary), law, places=places)
+    params = params._replace(top_k=min(params.top_k, 30))
+    assert_is_reference(emulated(1), mixed_logits(6, vocabulary), params, places=places)
 
 
 class TorchWithGarbage:
@@ -83,21 +88,21 @@ class TorchWithGarbage:
 
 
 @pytest.mark.parametrize("fill", [-2, 0x7FE0 << 48], ids=["undecided or NaN", "huge"])
-@pytest.mark.parametrize("law", LAWS, ids=list("abcd"))
-def test_nothing_is_read_before_it_is_written(emulated, monkeypatch, law, fill):
+@pytest.mark.parametrize("params", LAWS, ids=list("abcd"))
+def test_nothing_is_read_before_it_is_written(emulated, monkeypatch, params, fill):
     """Catches a kernel that counts on fresh memory, as the host's often is and PyTorch's GPU allocator's is not."""
     backend, logits = emulated(), mixed_logits(5, 2100)
     logits[1, 7], logits[2], logits[3, 1024:] = math.nan, -math.inf, -math.inf
     backend.garbage = fill
     monkeypatch.setattr(_native, "torch", TorchWithGarbage(fill))
     for values in [logits, logits.double()]:
-        assert_is_reference(backend, values, law, places=torch.tensor([0, -1, 1, 2, 3, -1, 4]))
+        assert_is_reference(backend, values, params, places=torch.tensor([0, -1, 1, 2, 3, -1, 4]))
 
 
 def test_the_workspace_keeps_to_its_cap_at_the_largest_vocabulary(emulated):
     """Catches a workspace that is sized for every row, which here would be 2 MiB for each."""
     backend = emulated(1)
-    drawn = draw(backend, torch.zeros(1, 1).expand(1, MAX_VOCABULARY), Law(), places=torch.full((40,), -1))
+    drawn = draw(backend, torch.zeros(1, 1).expand(1, MAX_VOCABULARY), SamplingParams(), places=torch.full((40,), -1))
     assert drawn.tokens.tolist() == [-1] * 40
     assert 0 < len(backend.workspace) <= backend.workspace_limit
 
@@ -106,20 +111,25 @@ def test_the_workspace_keeps_to_its_cap_at_the_largest_vocabulary(emulated):
 def test_every_team_width(emulated, vocabulary):
     """Catches a shuffle that crosses into the next team, or a team that follows its neighbour's options."""
     temperatures = PerRow(f64(1.0, 0.0, 0.5).repeat(15), 1)
-    mixed = Law(top_k=PerRow(torch.arange(45) % 4, 1), top_p=PerRow(f64(1, 0.6, 0.9, 1, 0).repeat(9), 1))
+    mixed = SamplingParams(top_k=PerRow(torch.arange(45) % 4, 1), top_p=PerRow(f64(1, 0.6, 0.9, 1, 0).repeat(9), 1))
     logits = mixed_logits(45, vocabulary)
     logits[7, 0] = math.nan
-    for law in [Law(), Law(gumbel=True, top_k=5, top_p=0.77), Law(top_p=0.77, drop_crossing=True), mixed]:
+    for params in [
+        SamplingParams(),
+        SamplingParams(gumbel=True, top_k=5, top_p=0.77),
+        SamplingParams(top_p=0.77, drop_crossing=True),
+        mixed,
+    ]:
         for scores in [Scores.PROCESSED, Scores.FILTERED]:
-            assert_is_reference(emulated(1), logits, law._replace(temperature=temperatures), scores)
+            assert_is_reference(emulated(1), logits, params._replace(temperature=temperatures), scores)
 
 
 @pytest.mark.parametrize("tiles", range(1, 13))
 def test_a_draw_from_long_rows_is_resident_at_once_on_a_t4(emulated, tiles):
     """These grids are sized to stay on the GPU together. A T4's multiprocessor holds the least of any target's."""
     backend, logits = emulated(1), mixed_logits(20, 1024 * tiles, torch.bfloat16)
-    for law, places in [(Law(top_p=0.9), None), (Law(top_k=5, gumbel=True), torch.arange(20))]:
-        shapes = backend.shapes_of(functools.partial(draw, backend, logits, law, places=places))
+    for params, places in [(SamplingParams(top_p=0.9), None), (SamplingParams(top_k=5, gumbel=True), torch.arange(20))]:
+        shapes = backend.shapes_of(functools.partial(draw, backend, logits, params, places=places))
         assert len(shapes) >= 4
         for blocks, threads, shared_bytes in shapes:
             assert blocks <= 16
@@ -128,13 +138,13 @@ def test_a_draw_from_long_rows_is_resident_at_once_on_a_t4(emulated, tiles):
 
 
 def test_more_short_rows_than_the_grid_holds(emulated):
-    assert_is_reference(emulated(1), mixed_logits(500, 50), Law(), Scores.NONE)
+    assert_is_reference(emulated(1), mixed_logits(500, 50), SamplingParams(), Scores.NONE)
 
 
-@pytest.mark.parametrize("law", LAWS[:3], ids=list("abc"))
-def test_rows_longer_than_one_round_of_summaries(emulated, law):
+@pytest.mark.parametrize("params", LAWS[:3], ids=list("abc"))
+def test_rows_longer_than_one_round_of_summaries(emulated, params):
     """Past 131,072 tokens the decision takes several rounds, and past 360,448 all the filter's live bits are shared."""
-    assert_is_reference(emulated(), mixed_logits(2, 370_000, seed=5), law)
+    assert_is_reference(emulated(), mixed_logits(2, 370_000, seed=5), params)
 
 
 def test_offsets_past_32_bits(emulated):
@@ -145,11 +155,11 @@ def test_offsets_past_32_bits(emulated):
     except RuntimeError:
         pytest.skip("cannot reserve 4 GiB of address space")
     logits = buffer.as_strided((2, vocabulary), (stride, 1)).copy_(mixed_logits(2, vocabulary))
-    assert_is_reference(emulated(), logits, Law())
-    assert_is_reference(emulated(), logits.T[:5], Law(gumbel=True))
+    assert_is_reference(emulated(), logits, SamplingParams())
+    assert_is_reference(emulated(), logits.T[:5], SamplingParams(gumbel=True))
     allowed = buffer.view(torch.bool).as_strided((2, vocabulary), (stride + 2**30, 1), 4000)
     allowed.copy_(torch.rand(2, vocabulary, generator=rng()) < 0.5)
-    assert_is_reference(emulated(), logits, Law(allowed=allowed))
+    assert_is_reference(emulated(), logits, SamplingParams(allowed=allowed))
 
 
 @pytest.mark.parametrize(("batch", "length", "width"), [(70, 20, 20), (3, 1500, 1200)])
@@ -160,12 +170,12 @@ def test_choosing_in_several_rounds(emulated, batch, length, width):
     assert torch.equal(emulated(1).choose(choice, KEYS), REFERENCE.kernels.choose(choice, KEYS))
 
 
-def test_more_tosses_than_the_grid_has_threads(emulated):
+def test_more_coin_flips_than_the_grid_has_threads(emulated):
     x = (torch.rand(3, 1501, generator=rng()) < 0.5).long()
-    toss = Toss(x, 1, f64(0.9, 0.5, 0.3), f64(0.5, 0.4, 0.0), Remask.RESCALE, 0.5, None)
-    own = toss._replace(x=x.clone())
-    assert torch.equal(emulated(1).toss(own, KEYS), REFERENCE.kernels.toss(toss, KEYS))
-    assert torch.equal(own.x, toss.x)
+    flips = CoinFlips(x, 1, f64(0.9, 0.5, 0.3), f64(0.5, 0.4, 0.0), Remask.RESCALE, 0.5, None)
+    own = flips._replace(x=x.clone())
+    assert torch.equal(emulated(1).flip_coins(own, KEYS), REFERENCE.kernels.flip_coins(flips, KEYS))
+    assert torch.equal(own.x, flips.x)
 
 
 def random_case(seed):
@@ -174,7 +184,7 @@ def random_case(seed):
     values = (mixed_weights if weights else mixed_logits)(pick([1, 4, 7]), vocabulary, pick(DTYPES), seed)
     if not weights and values.dtype != torch.float16:
         values[:, pick([slice(0), slice(1, None, 3), slice(vocabulary // 2)])] = pick([-1e30, -1e9, -math.inf])
-    law = Law(
+    params = SamplingParams(
         weights=weights,
         temperature=pick([1.0, 1.0, 0.0, 0.31, 2.7, 1e-3, 1e-7, 1e25]),
         exclude=tuple(pick([(), (vocabulary - 1,), range(1, vocabulary // 2), range(0, vocabulary - 1, 7)])),
@@ -187,12 +197,12 @@ def random_case(seed):
         noise_floor=pick([0.0, 0.0, 6e-8, 0.37]),
     )
     allowed = torch.rand(values.shape, generator=rng(seed)) < 0.7
-    law = law._replace(allowed=pick([None, None, allowed, packed(allowed)]))
+    params = params._replace(allowed=pick([None, None, allowed, packed(allowed)]))
     for field, others in {"temperature": [0.0, 1.0], "top_k": [0, 3], "top_p": [1.0, 0.7], "min_p": [0.0, 0.1]}.items():
         if pick([False, False, True]):
-            each = [pick([getattr(law, field), *others]) for _ in values]
-            law = law._replace(**{field: PerRow(torch.tensor(each) if field == "top_k" else f64(*each), 1)})
-    return values, law, Scores.NONE if weights else pick(list(Scores))
+            each = [pick([getattr(params, field), *others]) for _ in values]
+            params = params._replace(**{field: PerRow(torch.tensor(each) if field == "top_k" else f64(*each), 1)})
+    return values, params, Scores.NONE if weights else pick(list(Scores))
 
 
 @pytest.mark.parametrize("start", range(0, 300, 100))

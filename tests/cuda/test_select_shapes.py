@@ -9,20 +9,20 @@ import torch
 
 from mdm_kernels._core.kernels import Drawn, Limit, Rank, Request, Rows, RowStats, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from tests.conformance.kernel_calls import assert_canvases_close, canvas_of
 from tests.cuda.calls import KEYS
 from tests.rows import DTYPES, mixed_logits, rng
 from tests.targets import REFERENCE
 
-GREEDY = Law(temperature=0.0)
+GREEDY = SamplingParams(temperature=0.0)
 RULE = Rule()
 
 
-def select(backend, rows, window, rule=RULE, law=GREEDY, scores=Scores.RAW, drawn=None):
+def select(backend, rows, window, rule=RULE, params=GREEDY, scores=Scores.RAW, drawn=None):
     """The results, and a canvas that had a mask at all but every tenth place."""
     canvas = canvas_of(torch.where(torch.arange(rows.size) % 10 == 9, 0, 2**26), 2**26)
-    return backend.select(rows, law, KEYS, Request(scores, canvas), rule, window, drawn), canvas
+    return backend.select(rows, params, KEYS, Request(scores, canvas), rule, window, drawn), canvas
 
 
 def assert_is_reference(backend, *arguments, **options):
@@ -61,11 +61,13 @@ def test_near_ties_in_a_window_that_is_sorted_in_the_workspace(emulated):
     assert_is_reference(emulated(), Rows(close_rows(14, 300), 4200, picks=torch.arange(4200) // 300), window)
 
 
-@pytest.mark.parametrize("law", [GREEDY, Law(temperature=0.0, top_p=1 - 1e-12, top_k=2099)], ids=["plain", "filtered"])
-def test_no_bit_depends_on_the_grid_the_batching_or_what_the_workspace_held(emulated, law):
+@pytest.mark.parametrize(
+    "params", [GREEDY, SamplingParams(temperature=0.0, top_p=1 - 1e-12, top_k=2099)], ids=["plain", "filtered"]
+)
+def test_no_bit_depends_on_the_grid_the_batching_or_what_the_workspace_held(emulated, params):
     """The cut falls among near ties, so that rows of every batch are redone."""
     logits = close_rows(18, 2100)
-    arguments = Rows(logits, 18), Window(6, 3), Rule(scores=Scores.FILTERED), law, Scores.FILTERED
+    arguments = Rows(logits, 18), Window(6, 3), Rule(scores=Scores.FILTERED), params, Scores.FILTERED
     expected = assert_is_reference(emulated(132), *arguments)
     for backend in [emulated(1), emulated(2, workspace_limit=500), emulated(2, workspace_limit=1)]:
         backend.garbage = 0x7FE0 << 48
@@ -116,8 +118,8 @@ def random_case(seed):
     rule = rule._replace(scores=pick([Scores.RAW, Scores.FILTERED]), last=pick([(), range(0, vocabulary, 3)]))
     if rank != Rank.RANDOM:
         rule = rule._replace(round_to=pick([-1, -1, 0, 1, 2, 3]))
-    law = Law(temperature=pick([0.0, 0.7]), top_k=pick([0, 0, 5]), gumbel=pick([False, True]))
-    return Rows(logits, size), Window(width, pick([0, 1, width // 2])), rule, law, pick(list(Scores))
+    params = SamplingParams(temperature=pick([0.0, 0.7]), top_k=pick([0, 0, 5]), gumbel=pick([False, True]))
+    return Rows(logits, size), Window(width, pick([0, 1, width // 2])), rule, params, pick(list(Scores))
 
 
 def test_options_in_random_combination(emulated):

@@ -42,14 +42,14 @@ def raising(error):
 
 
 class DecidesInFloat32(Right):
-    def draw(self, rows, law, keys, request):
+    def draw(self, rows, params, keys, request):
         uniforms = None if request.uniforms is None else request.uniforms.float().double()
-        return super().draw(rows, law, keys, request._replace(uniforms=uniforms))
+        return super().draw(rows, params, keys, request._replace(uniforms=uniforms))
 
 
 class RanksInFloat32(Right):
-    def select(self, rows, law, keys, request, rule, window, drawn):
-        return super().select(rows, law, keys, request, rule._replace(round_to=2), window, drawn)
+    def select(self, rows, params, keys, request, rule, window, drawn):
+        return super().select(rows, params, keys, request, rule._replace(round_to=2), window, drawn)
 
 
 def draw(gpu, **options):
@@ -88,7 +88,7 @@ def test_a_wrong_backend_is_passed_over_with_one_warning(wrong, reason):
 
 
 def test_the_next_backend_is_checked_too_and_compiled_code_learns_of_the_copy():
-    with rehearsal(off_by_one("draw"), triton=off_by_one("toss")) as gpu:
+    with rehearsal(off_by_one("draw"), triton=off_by_one("flip_coins")) as gpu:
         assert not _registry.copies_to_host("auto", gpu.device)
         assert not gpu.events
         with pytest.warns(RuntimeWarning) as caught:
@@ -96,7 +96,7 @@ def test_the_next_backend_is_checked_too_and_compiled_code_learns_of_the_copy():
         assert _registry.copies_to_host("auto", gpu.device)
     assert len(caught) == 3
     assert "using its cpu backend" in str(caught[2].message)
-    assert "triton: it failed its first check (tossing coins" in str(caught[2].message)
+    assert "triton: it failed its first check (flipping coins" in str(caught[2].message)
 
 
 def test_a_verdict_outlasts_a_warning_that_was_made_an_error():
@@ -108,7 +108,7 @@ def test_a_verdict_outlasts_a_warning_that_was_made_an_error():
 
 @pytest.mark.parametrize("during", ["capture", "trace", "compilation", "transform"])
 def test_the_check_waits_for_a_call_that_nothing_records(during):
-    with rehearsal(off_by_one("toss"), triton=Right) as gpu:
+    with rehearsal(off_by_one("flip_coins"), triton=Right) as gpu:
         recording = {
             "capture": mock.patch.object(gpu, "is_capturing", True),
             "trace": mock.patch.object(devices, "_dispatch_modes", lambda: 1),
@@ -119,12 +119,12 @@ def test_the_check_waits_for_a_call_that_nothing_records(during):
             unchecked = _registry.select("auto", gpu.device)
         assert unchecked is _registry.load("cuda")
         assert not gpu.events
-        with pytest.warns(RuntimeWarning, match="tossing coins"):
+        with pytest.warns(RuntimeWarning, match="flipping coins"):
             assert _registry.select("auto", gpu.device) is _registry.load("triton")
 
 
 def test_a_named_backend_and_the_switch_skip_the_check():
-    with rehearsal(off_by_one("toss")) as gpu:
+    with rehearsal(off_by_one("flip_coins")) as gpu:
         assert draw(gpu, backend="cuda")[1]["kernel"] == 1
         with mock.patch.dict("os.environ", MDM_KERNELS_GUARD="0"):
             assert draw(gpu)[1]["kernel"] == 1
@@ -133,7 +133,7 @@ def test_a_named_backend_and_the_switch_skip_the_check():
 def test_a_full_device_condemns_no_backend():
     with rehearsal(Right) as gpu:
         with (
-            mock.patch.object(Right, "toss", side_effect=torch.OutOfMemoryError),
+            mock.patch.object(Right, "flip_coins", side_effect=torch.OutOfMemoryError),
             pytest.raises(torch.OutOfMemoryError),
         ):
             draw(gpu)

@@ -5,7 +5,7 @@ import torch
 
 import mdm_kernels as mk
 from mdm_kernels._core.kernels import Guidance, Request, Rows, Rule, Scores, Window
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from tests.cuda.test_select_shapes import close_rows
 from tests.gpu.calls import CALLS, VOCABULARY, expected, inputs
@@ -32,7 +32,7 @@ def test_repeated_redos_give_the_same_bits(device_target, rows):
     tokens = torch.randint(VOCABULARY - 1, (rows,), generator=rng())
     uniforms = logits.double().softmax(-1).cumsum(-1)[torch.arange(rows), tokens] - 1e-11
     request = Request(Scores.PROCESSED, uniforms=device_target.put(uniforms), given=device_target.put(tokens))
-    arguments = Rows(device_target.put(logits), rows), Law(), RngKeys(0), request
+    arguments = Rows(device_target.put(logits), rows), SamplingParams(), RngKeys(0), request
     draws = [device_target.kernels.draw(*arguments) for _ in range(runs(device_target))]
     assert all(torch.equal(draw.tokens.cpu(), tokens) and torch.equal(draw.table, draws[0].table) for draw in draws)
 
@@ -45,9 +45,9 @@ def test_repeated_rankings_of_near_ties_give_the_same_choice(device_target, sequ
     rows = Rows(logits, size, picks=torch.arange(size) % 8)
     options = RngKeys(0), Request(), Rule(), Window(8, 3), None
     moved = rows._replace(values=device_target.put(logits), picks=device_target.put(rows.picks))
-    for law in (Law(), Law(temperature=0.0)):
-        wanted = TARGETS["cpu"].kernels.select(rows, law, *options).table
-        tables = [device_target.kernels.select(moved, law, *options).table for _ in range(runs(device_target))]
+    for params in (SamplingParams(), SamplingParams(temperature=0.0)):
+        wanted = TARGETS["cpu"].kernels.select(rows, params, *options).table
+        tables = [device_target.kernels.select(moved, params, *options).table for _ in range(runs(device_target))]
         assert (torch.stack(tables).cpu() == wanted).all()
 
 
@@ -60,8 +60,8 @@ def test_repeated_searches_give_the_cpus_tokens(device_target, kind, rows):
     picks = (torch.arange(rows) + 12) % 30
     stored = Rows(logits, rows, picks=picks, guidance=Guidance(30, 0.7) if kind == "guided" else None)
     moved = stored._replace(values=device_target.put(logits), picks=device_target.put(picks))
-    for law in (Law(top_p=0.9123), Law(top_k=50, top_p=0.8123), Law(top_k=3000)):
-        arguments = law, RngKeys(1), Request()
+    for params in (SamplingParams(top_p=0.9123), SamplingParams(top_k=50, top_p=0.8123), SamplingParams(top_k=3000)):
+        arguments = params, RngKeys(1), Request()
         tokens = [device_target.kernels.draw(moved, *arguments).tokens for _ in range(runs(device_target) // 10 + 1)]
         assert (torch.stack(tokens).cpu() == TARGETS["cpu"].kernels.draw(stored, *arguments).tokens).all()
 

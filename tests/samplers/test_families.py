@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels._core import drawer
+from mdm_kernels._core import runner
 from mdm_kernels._core.near_ties import TOO_CLOSE
 from mdm_kernels._core.rng import Purpose, RngKeys, uniform
 from mdm_kernels.backends._reference import Reference
@@ -206,7 +206,7 @@ def test_a_noisy_step_ranks_as_float64_does(rank, backend):
     p = logits.double().softmax(2)
     own = p.gather(2, drawn[..., None])[..., 0]
     confidence = {None: own.log(), "probability": own, "margin": -p.topk(2).values.diff()[..., 0]}
-    words = drawer.random_words(Reference(), RngKeys(4), Purpose.RANK, torch.zeros_like(x))
+    words = runner.random_words(Reference(), RngKeys(4), Purpose.RANK, torch.zeros_like(x))
     keys = confidence.get(rank, (p * p.log()).sum(2)) - 0.7 * (-uniform(words).log()).log()
     last = drawn[0, keys[0].argmax()]
     keys = (keys - 99 * (drawn == last)).masked_fill((x != 700) | ~window, -math.inf)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mdm_kernels as mk
-from mdm_kernels._core import drawer
+from mdm_kernels._core import runner
 
 MASK = 6
 
@@ -157,7 +157,7 @@ def test_steps_share_the_masks_as_llada_does():
 
 @pytest.mark.parametrize("name", ["first hitting", "ancestral", "confidence", "extrapolation"])
 def test_guidance_and_the_shift_equal_a_denoiser_that_does_them(name, monkeypatch):
-    monkeypatch.setitem(drawer.CHUNK_ELEMENTS, "cpu", 14)  # Two rows at a time.
+    monkeypatch.setitem(runner.CHUNK_ELEMENTS, "cpu", 14)  # Two rows at a time.
     x = torch.tensor([[MASK, 1, 2, MASK, MASK, MASK, MASK, 5, 5]] * 2)
     prompt = (x[0] != MASK) & (x[0] != 5)
 

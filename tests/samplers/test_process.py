@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels._core import drawer
+from mdm_kernels._core import runner
 from tests.rows import rng
 from tests.samplers.test_generate import MASK, Network, WithHead, each_sampler, run
 
@@ -17,7 +17,7 @@ X = torch.tensor([[0, MASK, 0, 0, 0, 0], [1, *[MASK] * 5], [MASK] * 6])
 @each_sampler
 @pytest.mark.parametrize("network", [Network, WithHead])
 def test_process_is_told_whose_rows_it_has(name, network, monkeypatch):
-    monkeypatch.setitem(drawer.CHUNK_ELEMENTS, "cpu", 14)  # Two rows at a time.
+    monkeypatch.setitem(runner.CHUNK_ELEMENTS, "cpu", 14)  # Two rows at a time.
     bias = torch.randn(3, 6, 7, generator=rng())
     states = [X]
 

@@ -3,15 +3,15 @@
 import torch
 
 from mdm_kernels._core.kernels import Request, Rows, Rule, Scores, Window
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._reference import Reference
 from tests.conformance.kernel_calls import copied
 from tests.rows import rng
 
 KEYS = RngKeys(-(2**62) - 5, 2**40 + 2**31)
-PLAIN = Law()
-GREEDY = Law(temperature=0.0)
+PLAIN = SamplingParams()
+GREEDY = SamplingParams(temperature=0.0)
 
 
 def _close(actual, expected, tolerance):
@@ -32,11 +32,11 @@ def _rows(values, places):
     return Rows(values, len(values if places is None else places), places)
 
 
-def agrees(backend, values, law=PLAIN, places=None, keys=KEYS, **request):
+def agrees(backend, values, params=PLAIN, places=None, keys=KEYS, **request):
     request = Request(**request)
     own_request = copied(request)
-    expected = Reference().draw(_rows(values, places), law, keys, own_request)
-    actual = backend.draw(_rows(values, places), law, keys, request)
+    expected = Reference().draw(_rows(values, places), params, keys, own_request)
+    actual = backend.draw(_rows(values, places), params, keys, request)
     return (
         torch.equal(actual.tokens, expected.tokens)
         and _close(actual.table, expected.table, 1e-11 if request.force_float64 else 1e-5)
@@ -44,11 +44,11 @@ def agrees(backend, values, law=PLAIN, places=None, keys=KEYS, **request):
     )
 
 
-def selects_alike(backend, values, rule, window, law=GREEDY, drawn=None, **request):
+def selects_alike(backend, values, rule, window, params=GREEDY, drawn=None, **request):
     request = Request(**request)
     own_request = copied(request)
-    expected = Reference().select(_rows(values, None), law, KEYS, own_request, rule, window, drawn)
-    actual = backend.select(_rows(values, None), law, KEYS, request, rule, window, drawn)
+    expected = Reference().select(_rows(values, None), params, KEYS, own_request, rule, window, drawn)
+    actual = backend.select(_rows(values, None), params, KEYS, request, rule, window, drawn)
     return torch.equal(actual.table, expected.table) and _same_canvas(request.canvas, own_request.canvas)
 
 

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mdm_kernels._core.kernels import Request, Rows, Scores
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._triton import Triton
 from mdm_kernels.backends._triton._plan import Machine
@@ -128,8 +128,8 @@ def compiler(architecture, only=None, backend=Triton):
     return Compiler(), kernels
 
 
-def compile_draw(architecture, dtype, vocabulary, law=None, scores=Scores.NONE, *, step=1, **options):
+def compile_draw(architecture, dtype, vocabulary, params=None, scores=Scores.NONE, *, step=1, **options):
     backend, kernels = compiler(architecture, **options)
     values = torch.empty(2, vocabulary * step, dtype=dtype)[:, ::step]
-    backend.draw(Rows(values, 2), law or Law(), KEYS, Request(scores))
+    backend.draw(Rows(values, 2), params or SamplingParams(), KEYS, Request(scores))
     return kernels

@@ -12,9 +12,21 @@ import tempfile
 
 import torch
 
-from mdm_kernels._core.kernels import Backward, Choice, Limit, Rank, Remask, Request, Rows, Rule, Scores, Toss, Window
+from mdm_kernels._core.kernels import (
+    Backward,
+    Choice,
+    CoinFlips,
+    Limit,
+    Rank,
+    Remask,
+    Request,
+    Rows,
+    Rule,
+    Scores,
+    Window,
+)
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.backends._triton import Triton
@@ -51,18 +63,20 @@ def spoiled(dtype, vocabulary):
 
 
 def inverse_cdf(backend):
-    return agrees(backend, spoiled(BF16, 12301), Law(temperature=0.8, exclude=(5, 12299)))
+    return agrees(backend, spoiled(BF16, 12301), SamplingParams(temperature=0.8, exclude=(5, 12299)))
 
 
 def gumbel(backend):
     keys = RngKeys(PerRow(torch.tensor([-1, 2**40]), 6), PerRow(torch.tensor([2**56 + 3, 7, -1]), 4))
-    return agrees(backend, spoiled(BF16, 12301), Law(gumbel=True, noise_floor=1e-3, first_token=16), keys=keys)
+    return agrees(
+        backend, spoiled(BF16, 12301), SamplingParams(gumbel=True, noise_floor=1e-3, first_token=16), keys=keys
+    )
 
 
 def filters(backend):
     """Each row has its own, and the last one's is out of range."""
-    law = Law(top_k=PerRow(torch.tensor([500, 0, -1]), 1), top_p=0.9, min_p=PerRow(f64(0, 1e-4, 0), 1))
-    return agrees(backend, mixed_logits(3, 8203, BF16), law, uniforms=f64(0.9999, 0.9999, 0))
+    params = SamplingParams(top_k=PerRow(torch.tensor([500, 0, -1]), 1), top_p=0.9, min_p=PerRow(f64(0, 1e-4, 0), 1))
+    return agrees(backend, mixed_logits(3, 8203, BF16), params, uniforms=f64(0.9999, 0.9999, 0))
 
 
 def allowed(backend):
@@ -71,7 +85,7 @@ def allowed(backend):
     bits = (flags.view(3, -1, 32) << torch.arange(32)).sum(-1).int()
     flags = flags[:, :8203].contiguous()
     logits = mixed_logits(3, 8203, BF16).masked_fill(~flags, math.nan)
-    return all(agrees(backend, logits, Law(allowed=mask)) for mask in (flags, bits))
+    return all(agrees(backend, logits, SamplingParams(allowed=mask)) for mask in (flags, bits))
 
 
 def scored(backend):
@@ -82,36 +96,36 @@ def scored(backend):
 
 def fused_rows(backend):
     rows = fused("guidance bias penalties", 8203, BF16, size=2)
-    call = rows, Law(top_p=0.9), KEYS, Request(Scores.RAW)
+    call = rows, SamplingParams(top_p=0.9), KEYS, Request(Scores.RAW)
     actual, expected = backend.draw(*call), Reference().draw(*call)
     return torch.equal(actual.tokens, expected.tokens) and torch.allclose(actual.table, expected.table, 0, 1e-5, True)
 
 
 def weights(backend):
-    return agrees(backend, mixed_weights(7, 701), Law(weights=True, gumbel=True, temperature=0.6))
+    return agrees(backend, mixed_weights(7, 701), SamplingParams(weights=True, gumbel=True, temperature=0.6))
 
 
 def near_edges(backend):
     """Every row is redone, at a temperature that float32 cannot hold."""
     logits = torch.randn(1, 12301, generator=rng()).to(BF16)
     edge = (logits[0].double() / 0.7).softmax(-1).cumsum(-1)[9000]
-    return agrees(backend, logits.expand(2, -1), Law(temperature=0.7), uniforms=edge + f64(-1e-12, 1e-12))
+    return agrees(backend, logits.expand(2, -1), SamplingParams(temperature=0.7), uniforms=edge + f64(-1e-12, 1e-12))
 
 
 def tied_at_min_p(backend):
     """The second token is right on the cutoff, which the device's log and exp may miss."""
     min_p = torch.arange(1, 16).double() / 16
     rows = torch.stack([min_p**0, min_p**2], 1)
-    law = Law(weights=True, temperature=2.0, min_p=PerRow(min_p, 1))
-    return agrees(backend, rows, law, uniforms=torch.full_like(min_p, 0.999))
+    params = SamplingParams(weights=True, temperature=2.0, min_p=PerRow(min_p, 1))
+    return agrees(backend, rows, params, uniforms=torch.full_like(min_p, 0.999))
 
 
 def select_near_ties(backend):
     """The cut is redone in float64, with a counted id."""
     logits = torch.nn.functional.pad(near_ties(4, torch.float16), (1, 0), value=3.0)
     request = {"canvas": canvas_of(torch.zeros(4, dtype=torch.int64), 0), "scores": Scores.RAW}
-    law = Law(temperature=PerRow(f64(0), 4), exclude=(0,))
-    return selects_alike(backend, logits, Rule(counted=0), Window(4, 2), law, **request)
+    params = SamplingParams(temperature=PerRow(f64(0), 4), exclude=(0,))
+    return selects_alike(backend, logits, Rule(counted=0), Window(4, 2), params, **request)
 
 
 def select_by_each_rule(backend):
@@ -139,12 +153,16 @@ def select_at_a_limit(backend):
     return all(selects_alike(backend, logits, rule, Window(2, 1), drawn=exact_draws(logits)) for rule in rules)
 
 
-def weigh(backend):
+def gradient(backend):
     logits = mixed_logits(3, 1301, BF16)
-    rows, law, given = Rows(logits, 3, torch.tensor([0, -1, 2])), Law(0.7, exclude=(3,)), logits.argmax(-1)
-    table = Reference().draw(rows, law, KEYS, Request(Scores.PROCESSED, given=given, take_argmax=True)).table
-    call = rows, law, Backward(table, (logits.amax(-1) - 20).double(), given, f64(2, 1, -3))
-    return torch.allclose(backend.weigh(*call), Reference().weigh(*call), rtol=2**-7, atol=0)
+    rows, params, given = (
+        Rows(logits, 3, torch.tensor([0, -1, 2])),
+        SamplingParams(0.7, exclude=(3,)),
+        logits.argmax(-1),
+    )
+    table = Reference().draw(rows, params, KEYS, Request(Scores.PROCESSED, given=given, take_argmax=True)).table
+    call = rows, params, Backward(table, (logits.amax(-1) - 20).double(), given, f64(2, 1, -3))
+    return torch.allclose(backend.gradient(*call), Reference().gradient(*call), rtol=2**-7, atol=0)
 
 
 def choose(backend):
@@ -152,11 +170,15 @@ def choose(backend):
     return torch.equal(backend.choose(choice, KEYS), Reference().choose(choice, KEYS))
 
 
-def toss(backend):
+def flip_coins(backend):
     x = torch.randint(-1, 3, (3, 100), generator=rng())
-    actual = Toss(x, 2, f64(1, 0.6, 0), f64(0.5, 0.2, 0), Remask.RESCALE, 0.7, torch.arange(300).view(3, 100) % 3 == 0)
+    actual = CoinFlips(
+        x, 2, f64(1, 0.6, 0), f64(0.5, 0.2, 0), Remask.RESCALE, 0.7, torch.arange(300).view(3, 100) % 3 == 0
+    )
     expected = copied(actual)
-    return torch.equal(backend.toss(actual, KEYS), Reference().toss(expected, KEYS)) and torch.equal(x, expected.x)
+    return torch.equal(backend.flip_coins(actual, KEYS), Reference().flip_coins(expected, KEYS)) and torch.equal(
+        x, expected.x
+    )
 
 
 def random_words(backend):
@@ -174,7 +196,7 @@ def planted(case, *fault):
 
 
 DRAWS = (inverse_cdf, gumbel, filters, allowed, scored, fused_rows, weights, near_edges, tied_at_min_p)
-OTHERS = (select_near_ties, select_by_each_rule, select_at_a_limit, weigh, choose, toss, random_words)
+OTHERS = (select_near_ties, select_by_each_rule, select_at_a_limit, gradient, choose, flip_coins, random_words)
 CASES = {
     **{case.__name__: case for case in DRAWS + OTHERS},
     "planted_float32": planted(

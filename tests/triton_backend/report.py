@@ -16,6 +16,7 @@ from mdm_kernels._core.kernels import (
     Canvas,
     Choice,
     Classes,
+    CoinFlips,
     Guidance,
     Limit,
     Penalties,
@@ -25,11 +26,10 @@ from mdm_kernels._core.kernels import (
     Rows,
     Rule,
     Scores,
-    Toss,
     Window,
 )
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from tests.triton_backend.compiled import KEYS, compile_draw, compiler
 from tests.triton_backend.mutants import mutant
@@ -62,45 +62,59 @@ def small_kernels(architecture):
     x = torch.zeros(2, 1024, dtype=torch.int64)
     rows = Rows(torch.zeros(2, 33), 2)
     backend.select(
-        rows, Law(exclude=(32,)), KEYS, Request(), Rule(scores=Scores.NONE, rank=Rank.RANDOM), Window(2, 1), None
+        rows,
+        SamplingParams(exclude=(32,)),
+        KEYS,
+        Request(),
+        Rule(scores=Scores.NONE, rank=Rank.RANDOM),
+        Window(2, 1),
+        None,
     )
     classes = Classes(torch.arange(50258).int(), torch.tensor([0, 50258]).int(), 1)
-    backend.draw_by_class(Rows(torch.zeros(2, 50258, dtype=BF16), 2), Law(), RngKeys(0), Request(), classes)
-    backend.weigh(Rows(torch.zeros(2, 50258, dtype=BF16), 2), Law(), Backward(*torch.zeros(4, 2).double()))
+    backend.draw_by_class(Rows(torch.zeros(2, 50258, dtype=BF16), 2), SamplingParams(), RngKeys(0), Request(), classes)
+    backend.gradient(
+        Rows(torch.zeros(2, 50258, dtype=BF16), 2), SamplingParams(), Backward(*torch.zeros(4, 2).double())
+    )
     backend.choose(Choice(x, 32, 1, 1), KEYS)
-    backend.toss(Toss(x, 32, x.double(), x.double(), Remask.NEVER, 0.0, None), KEYS)
+    backend.flip_coins(CoinFlips(x, 32, x.double(), x.double(), Remask.NEVER, 0.0, None), KEYS)
     backend.random_words(KEYS, Purpose.COIN, x[0])
     return kernels
 
 
 def cases(architecture):
     yield "inverse_cdf", compile_draw(architecture, BF16, 50258)
-    yield "gumbel", compile_draw(architecture, BF16, 50258, Law(gumbel=True))
-    yield "filters", compile_draw(architecture, BF16, 50258, Law(top_p=0.9), only=["find_cutoffs"])
+    yield "gumbel", compile_draw(architecture, BF16, 50258, SamplingParams(gumbel=True))
+    yield "filters", compile_draw(architecture, BF16, 50258, SamplingParams(top_p=0.9), only=["find_cutoffs"])
     yield "small", small_kernels(architecture)
 
 
 def other_formats(architecture):
-    filtered, tempered = Law(gumbel=True, top_k=5), Law(weights=True, gumbel=True, temperature=0.5, min_p=0.1)
-    yield "scored", compile_draw(architecture, BF16, 126464, Law(temperature=0.0), Scores.RAW)
+    filtered, tempered = (
+        SamplingParams(gumbel=True, top_k=5),
+        SamplingParams(weights=True, gumbel=True, temperature=0.5, min_p=0.1),
+    )
+    yield "scored", compile_draw(architecture, BF16, 126464, SamplingParams(temperature=0.0), Scores.RAW)
     yield (
         "float16",
         compile_draw(architecture, torch.float16, 2049, filtered, Scores.PROCESSED, only=["scan", "finish"]),
     )
-    yield "float32", compile_draw(architecture, torch.float32, 50257, Law(temperature=0.0))
-    yield "float64", compile_draw(architecture, torch.float64, 50257, Law(weights=True, top_p=0.5))
+    yield "float32", compile_draw(architecture, torch.float32, 50257, SamplingParams(temperature=0.0))
+    yield "float64", compile_draw(architecture, torch.float64, 50257, SamplingParams(weights=True, top_p=0.5))
     yield "tempered", compile_draw(architecture, torch.float32, 50257, tempered, **SCAN)
     flags, bits = torch.empty(2, 8203, dtype=torch.bool), torch.empty(2, 257, dtype=torch.int32)
-    yield "allowed flags", compile_draw(architecture, BF16, 8203, Law(allowed=flags), **SCAN)
-    yield "allowed bits", compile_draw(architecture, BF16, 8203, Law(allowed=bits), **SCAN)
+    yield "allowed flags", compile_draw(architecture, BF16, 8203, SamplingParams(allowed=flags), **SCAN)
+    yield "allowed bits", compile_draw(architecture, BF16, 8203, SamplingParams(allowed=bits), **SCAN)
     yield "strided", compile_draw(architecture, BF16, 3000, step=2, **SCAN)
     backend, kernels = compiler(architecture)
     terms = Guidance(2, 1.0), torch.empty(2, 8203), Penalties(torch.zeros(1, 2, dtype=torch.int64), 2, 1.1, 0.0, 0.0)
     backend.draw(
-        Rows(torch.empty(4, 8203, dtype=BF16), 2, None, None, *terms), Law(top_p=0.9), KEYS, Request(Scores.RAW)
+        Rows(torch.empty(4, 8203, dtype=BF16), 2, None, None, *terms),
+        SamplingParams(top_p=0.9),
+        KEYS,
+        Request(Scores.RAW),
     )
     yield "fused", kernels
-    yield "short", compile_draw(architecture, torch.float64, 200, Law(gumbel=True), Scores.RAW)
+    yield "short", compile_draw(architecture, torch.float64, 200, SamplingParams(gumbel=True), Scores.RAW)
 
 
 def planted(architecture, folder):
@@ -122,12 +136,22 @@ def variants(architecture):
     canvas = Canvas(numbers, 1, numbers.double(), numbers, 16)
     seen = set()
     for call in [
-        (Rows(values, 40), Law(), KEYS, Request()),
-        (Rows(values[1:2], 1), Law(temperature=0.7, exclude=(3,)), RngKeys(2**40, 2**32), Request(canvas=canvas)),
-        (Rows(values[:, 1:], 16, numbers), Law(temperature=1e-300, exclude=(1, 9)), RngKeys(own, own), Request()),
+        (Rows(values, 40), SamplingParams(), KEYS, Request()),
+        (
+            Rows(values[1:2], 1),
+            SamplingParams(temperature=0.7, exclude=(3,)),
+            RngKeys(2**40, 2**32),
+            Request(canvas=canvas),
+        ),
+        (
+            Rows(values[:, 1:], 16, numbers),
+            SamplingParams(temperature=1e-300, exclude=(1, 9)),
+            RngKeys(own, own),
+            Request(),
+        ),
         (
             Rows(values, 40, numbers, numbers),
-            Law(PerRow(numbers.double(), 1)),
+            SamplingParams(PerRow(numbers.double(), 1)),
             RngKeys(0, 1, numbers),
             Request(uniforms=numbers.double()),
         ),
@@ -141,14 +165,14 @@ def variants(architecture):
         (Request(Scores.PROCESSED, canvas), Rule(Rank.MARGIN, Limit.FACTOR, 2.0, round_to=1), Window(32, own)),
         (Request(), Rule(Rank.ENTROPY, Limit.ENTROPY_BOUND, 1.0, last=(1, 9)), Window(4096, 2**40, numbers > 0)),
     ]:
-        backend.select(Rows(values, window.width), Law(), KEYS, request, rule, window, None)
+        backend.select(Rows(values, window.width), SamplingParams(), KEYS, request, rule, window, None)
         seen.add(kernels["rank"].compiled.hash)
     return len(seen)
 
 
 def main(job, architecture):
     if job == "asserts":
-        scan = compile_draw(architecture, torch.float64, 300, Law(gumbel=True), **SCAN)["scan"]
+        scan = compile_draw(architecture, torch.float64, 300, SamplingParams(gumbel=True), **SCAN)["scan"]
         return json.dump({"asserts": "__assertfail" in scan.compiled.asm["ptx"]}, sys.stdout)
     with tempfile.TemporaryDirectory() as folder:
         found = {"main": cases, "formats": other_formats, "planted": lambda a: planted(a, folder)}[job](architecture)

@@ -17,7 +17,7 @@ pytestmark = [
 
 JOBS = [("main", 80), ("main", 90), ("main", 100), ("main", 120), ("formats", 90)]
 DRAW_STAGES = ("find_cutoffs", "scan", "finish", "redo", "draw_short")
-OTHER_STAGES = ("rank", "weigh", "draw_by_class", "choose", "toss", "random_words")
+OTHER_STAGES = ("rank", "gradient", "draw_by_class", "choose", "flip_coins", "random_words")
 
 
 def printed_by(module, *arguments, **variables):
@@ -66,7 +66,7 @@ def test_the_machine_code(job, architecture):
     kernels = found["kernels"]
     assert faults(kernels) == set()
     for name, facts in kernels.items():
-        if name.endswith(("finish", "redo", "draw_short", "rank", "toss")):
+        if name.endswith(("finish", "redo", "draw_short", "rank", "flip_coins")):
             # What decides uses no approximate float32. The one exception is a range check inside float64's exp.
             assert set(facts["inexact"]) <= {"abs.ftz.f32"}, name
     if job != "main":

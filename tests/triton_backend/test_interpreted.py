@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mdm_kernels._core.kernels import Choice, Limit, Rank, Request, Rows, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.backends._reference.philox import exponentials
 from tests.conformance.kernel_calls import canvas_of
@@ -57,20 +57,20 @@ def near_edges(row, hairs):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "vocabulary", "law"),
+    ("dtype", "vocabulary", "params"),
     [
-        (torch.bfloat16, 12301, Law(temperature=0.8, exclude=(5, 12299))),
-        (torch.float16, 12301, Law(gumbel=True, top_p=0.9)),
-        (torch.float32, 8200, Law(gumbel=True, exclude=(8199,))),
-        (torch.float64, 700, Law(top_k=9)),
-        (torch.bfloat16, 33, Law(top_p=0.8)),
+        (torch.bfloat16, 12301, SamplingParams(temperature=0.8, exclude=(5, 12299))),
+        (torch.float16, 12301, SamplingParams(gumbel=True, top_p=0.9)),
+        (torch.float32, 8200, SamplingParams(gumbel=True, exclude=(8199,))),
+        (torch.float64, 700, SamplingParams(top_k=9)),
+        (torch.bfloat16, 33, SamplingParams(top_p=0.8)),
     ],
 )
-def test_the_geometry_of_a_gpu(reversed_programs, dtype, vocabulary, law):
+def test_the_geometry_of_a_gpu(reversed_programs, dtype, vocabulary, params):
     """Catches a piece lost or done twice when a row is split among programs, or when several rows share one."""
     logits = mixed_logits(2, vocabulary, dtype)
     picks = torch.tensor([1, -1, 0] * (7 if vocabulary < 100 else 1))
-    assert agrees(as_on_a_gpu(), logits, law, picks, scores=Scores.PROCESSED, force_float64=vocabulary == 8200)
+    assert agrees(as_on_a_gpu(), logits, params, picks, scores=Scores.PROCESSED, force_float64=vocabulary == 8200)
 
 
 def test_choosing_with_the_geometry_of_a_gpu(reversed_programs):
@@ -86,21 +86,21 @@ def test_selecting_with_the_geometry_of_a_gpu(reversed_programs):
     assert selects_alike(as_on_a_gpu(), logits, Rule(), Window(260, PerRow(torch.tensor([1, 2]), 1), flags), **request)
 
 
-@pytest.mark.parametrize("law", [Law(), Law(gumbel=True)], ids=["inverse_cdf", "gumbel"])
-def test_rows_with_more_blocks_than_are_taken_at_once(law):
+@pytest.mark.parametrize("params", [SamplingParams(), SamplingParams(gumbel=True)], ids=["inverse_cdf", "gumbel"])
+def test_rows_with_more_blocks_than_are_taken_at_once(params):
     logits = mixed_logits(2, 128 * 256 + 300, torch.float64, seed=1)
     logits[0, -5] = 9.5
     logits[1, 7] = 45
-    assert agrees(Triton(), logits, law, uniforms=f64(0.9, 0.3), scores=Scores.RAW)
+    assert agrees(Triton(), logits, params, uniforms=f64(0.9, 0.3), scores=Scores.RAW)
 
 
 def test_rows_go_in_batches_when_scratch_is_short(monkeypatch):
     """Catches a per-row array that is indexed within the batch where it should be within the call, or the reverse."""
     monkeypatch.setattr(_plan, "SCRATCH_WORDS", 40)
-    law = Law(temperature=PerRow(f64(1, 0.5, 2, 0, 3), 1), top_k=50)
+    params = SamplingParams(temperature=PerRow(f64(1, 0.5, 2, 0, 3), 1), top_k=50)
     request = {"uniforms": f64(0, 0.2, 0.4, 0.6, 0.8), "given": torch.arange(5), "force_float64": True}
     places = torch.tensor([4, 3, -1, 1, 0])
-    assert agrees(Triton(), mixed_logits(5, 300), law, places, scores=Scores.PROCESSED, **request)
+    assert agrees(Triton(), mixed_logits(5, 300), params, places, scores=Scores.PROCESSED, **request)
 
 
 def test_sequences_go_in_batches_when_scratch_is_short(monkeypatch):
@@ -111,7 +111,7 @@ def test_sequences_go_in_batches_when_scratch_is_short(monkeypatch):
     assert selects_alike(Triton(), near_ties(8), Rule(), window, GREEDY._replace(top_k=5), **request)
 
 
-def stray_reads(backend, monkeypatch, dtype, law, stride):
+def stray_reads(backend, monkeypatch, dtype, params, stride):
     """Draw from rows at every alignment. Count the bytes read outside them, and the wide loads a GPU would refuse."""
     buffer = torch.zeros(10, stride, dtype=dtype)
     values, picks = buffer[:, 8 : 8 + 3075], torch.tensor([1, 2, 3, 4, -1, 5, 6, 7, 8])
@@ -133,15 +133,17 @@ def stray_reads(backend, monkeypatch, dtype, law, stride):
 
     with monkeypatch.context() as patch:
         patch.setattr(BUILDER, "create_masked_load", load)
-        right = agrees(backend, values, law, picks)
+        right = agrees(backend, values, params, picks)
     assert wide, "no wide load was seen"
     return sum(strays), right
 
 
 @pytest.mark.parametrize("stride", [3097, 3096], ids=["unaligned", "aligned"])
-@pytest.mark.parametrize(("dtype", "law"), [(torch.bfloat16, Law(gumbel=True)), (torch.float32, Law())])
-def test_no_byte_outside_a_wanted_row_is_read(monkeypatch, dtype, law, stride):
-    assert stray_reads(Triton(), monkeypatch, dtype, law, stride) == (0, True)
+@pytest.mark.parametrize(
+    ("dtype", "params"), [(torch.bfloat16, SamplingParams(gumbel=True)), (torch.float32, SamplingParams())]
+)
+def test_no_byte_outside_a_wanted_row_is_read(monkeypatch, dtype, params, stride):
+    assert stray_reads(Triton(), monkeypatch, dtype, params, stride) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,7 @@ def test_no_byte_outside_a_wanted_row_is_read(monkeypatch, dtype, law, stride):
     ids=["past the end", "before the start", "misaligned"],
 )
 def test_a_planted_stray_read_is_seen(monkeypatch, tmp_path, fault):
-    assert stray_reads(mutant(tmp_path, *fault)(), monkeypatch, torch.bfloat16, Law(), 3097)[0] > 0
+    assert stray_reads(mutant(tmp_path, *fault)(), monkeypatch, torch.bfloat16, SamplingParams(), 3097)[0] > 0
 
 
 def strays_from_mask(backend, monkeypatch):
@@ -177,7 +179,9 @@ def strays_from_mask(backend, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(BUILDER, "create_masked_load", load)
-        assert agrees(backend, mixed_logits(4, 700), Law(allowed=buffer[:, 3:703], top_k=9), torch.tensor([2, -1, 1]))
+        assert agrees(
+            backend, mixed_logits(4, 700), SamplingParams(allowed=buffer[:, 3:703], top_k=9), torch.tensor([2, -1, 1])
+        )
     return sum(strays)
 
 
@@ -218,15 +222,15 @@ def dead_heat(backend):
     noise = exponentials(KEYS, torch.arange(8), 0, 300).log()
     leaders = noise[:, :64].topk(2, largest=False).indices
     lead = noise.gather(1, leaders) + 1e-9 * f64(1, -1) * f64(1, -1).repeat(4)[:, None]
-    return agrees(backend, torch.full_like(noise, -math.inf).scatter(1, leaders, lead), Law(gumbel=True))
+    return agrees(backend, torch.full_like(noise, -math.inf).scatter(1, leaders, lead), SamplingParams(gumbel=True))
 
 
 def top_p_by_a_hair(backend):
     """As in `lopsided_errors`, the weights above the cutoff err one way and those below it the other."""
     row = torch.cat([torch.full((512,), 0.01), torch.full((512,), -0.01)])
     edge = row.double().softmax(0)[:512].sum()
-    law = Law(top_p=PerRow(edge + f64(-1e-11, 1e-11), 1))
-    return agrees(backend, row.expand(2, -1), law, uniforms=f64(0.9, 0.9))
+    params = SamplingParams(top_p=PerRow(edge + f64(-1e-11, 1e-11), 1))
+    return agrees(backend, row.expand(2, -1), params, uniforms=f64(0.9, 0.9))
 
 
 def far_from_zero(backend):
@@ -235,7 +239,7 @@ def far_from_zero(backend):
 
 
 def tempered_weights(backend):
-    return agrees(backend, mixed_weights(4, 600), Law(weights=True, temperature=3.0))
+    return agrees(backend, mixed_weights(4, 600), SamplingParams(weights=True, temperature=3.0))
 
 
 def canvas_beyond_float32(backend):
@@ -327,7 +331,7 @@ def test_few_rows_are_redone(queued):
     for dtype in (torch.bfloat16, torch.float64):
         logits = mixed_logits(7, 2000, dtype)
         assert agrees(Triton(), logits, scores=Scores.RAW)
-    assert agrees(Triton(), mixed_weights(7, 2000), Law(weights=True))
+    assert agrees(Triton(), mixed_weights(7, 2000), SamplingParams(weights=True))
     assert queued == []
     assert agrees(Triton(), torch.zeros(2, 2048), uniforms=f64(0.5, 0.3))
     assert queued == [1]
@@ -342,9 +346,11 @@ def test_only_candidates_near_the_cut_are_redone(queued):
 
 
 @pytest.mark.parametrize(
-    "law", [Law(temperature=0.2, top_p=0.95), Law(top_p=0.9), Law(top_k=3)], ids=["cold", "p", "k"]
+    "params",
+    [SamplingParams(temperature=0.2, top_p=0.95), SamplingParams(top_p=0.9), SamplingParams(top_k=3)],
+    ids=["cold", "p", "k"],
 )
-def test_the_search_reads_only_the_tiles_that_can_hold_the_cutoff(monkeypatch, law):
+def test_the_search_reads_only_the_tiles_that_can_hold_the_cutoff(monkeypatch, params):
     logits = torch.randn(1, 60_000, generator=rng())
     logits[0, [5, 2000, 2001, 3000]] = torch.tensor([16.0, 15.8, 13.5, 15.0])
     counts, real = [], BUILDER.create_masked_load
@@ -355,7 +361,7 @@ def test_the_search_reads_only_the_tiles_that_can_hold_the_cutoff(monkeypatch, l
         return real(pointers, mask, *rest)
 
     monkeypatch.setattr(BUILDER, "create_masked_load", load)
-    assert agrees(Triton(), logits, law)
+    assert agrees(Triton(), logits, params)
     assert sum(counts) < 2.4 * logits.numel()  # The two scans, and a tile for each pass.
 
 
@@ -387,8 +393,8 @@ def test_a_selection_allocates_twice_and_runs_no_other_op():
             return op(*args, **kwargs or {})
 
     rows = Rows(mixed_logits(4, 300).view(2, 2, 300).transpose(0, 1), 4)
-    law = Law(exclude=(7,), top_k=5, allowed=torch.ones(300, dtype=torch.bool).expand(2, 2, 300))
+    params = SamplingParams(exclude=(7,), top_k=5, allowed=torch.ones(300, dtype=torch.bool).expand(2, 2, 300))
     request = Request(Scores.PROCESSED, canvas_of(torch.full((2, 2), 7), 7))
     with Recorder():
-        Triton().select(rows, law, KEYS, request, Rule(counted=7), Window(2, 1), None)
+        Triton().select(rows, params, KEYS, request, Rule(counted=7), Window(2, 1), None)
     assert ops == ["empty", "new_empty"]

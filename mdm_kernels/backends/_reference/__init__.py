@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mdm_kernels._core.kernels import Backend
-from mdm_kernels.backends._reference import by_class, choose, draw, philox, select, weigh
+from mdm_kernels.backends._reference import by_class, choose, draw, gradient, philox, select
 
 
 def _on_cpu(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,9 +27,9 @@ class Reference(Backend):
 
     draw = _on_cpu(draw.draw)
     select = _on_cpu(select.select)
-    weigh = _on_cpu(weigh.weigh)
+    gradient = _on_cpu(gradient.gradient)
     draw_by_class = _on_cpu(by_class.draw_by_class)
     walk = _on_cpu(by_class.walk)
-    toss = _on_cpu(choose.toss)
+    flip_coins = _on_cpu(choose.flip_coins)
     choose = _on_cpu(choose.choose)
     random_words = _on_cpu(lambda keys, purpose, at: philox.words(keys, purpose, torch.arange(len(at)), at))

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from mdm_kernels._core import sources
 from mdm_kernels._core.kernels import Automaton, Classes, ClassStats, Request, Rows, Walk, Walked
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._reference import philox
-from mdm_kernels.backends._reference.draw import live_chunks, row_laws
+from mdm_kernels.backends._reference.draw import live_chunks, row_params
 
 
-def draw_by_class(rows: Rows, law: Law, keys: RngKeys, request: Request, classes: Classes) -> Tensor:
+def draw_by_class(rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, classes: Classes) -> Tensor:
     places = sources.places_of(rows, torch.device("cpu"))
     table = torch.full((len(ClassStats._fields), rows.size, classes.size), math.nan, dtype=torch.float64)
     for entries in live_chunks(rows, places):
-        own = row_laws(law, places[entries])
-        x = sources.with_bans(sources.read(rows, entries).double(), law, places[entries])
+        own = row_params(params, places[entries])
+        x = sources.with_bans(sources.read(rows, entries).double(), params, places[entries])
         is_valid = (x < math.inf).all(1, keepdim=True) & own.in_range
         x = x.where(is_valid, 0)
         u = philox.uniforms(keys, Purpose.INVERSE_CDF, places[entries])[:, None]

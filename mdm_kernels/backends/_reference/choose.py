@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mdm_kernels._core import rng
 from mdm_kernels._core.chances import chances
-from mdm_kernels._core.kernels import Choice, Remask, Toss
+from mdm_kernels._core.kernels import Choice, CoinFlips, Remask
 from mdm_kernels._core.keywords import take
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._reference import philox
@@ -28,13 +28,13 @@ def choose(choice: Choice, keys: RngKeys) -> Tensor:
     return places
 
 
-def toss(toss: Toss, keys: RngKeys) -> Tensor:
-    x = toss.x
+def flip_coins(flips: CoinFlips, keys: RngKeys) -> Tensor:
+    x = flips.x
     places = torch.arange(x.numel()).view(x.shape)
     coins = philox.uniforms(keys, Purpose.COIN, places)
-    reveal, again = chances(toss.rate_t[:, None], toss.rate_s[:, None], toss.remask, toss.eta)
-    masked = x == toss.mask_id
-    if toss.remask != Remask.NEVER:
-        free = ~masked & (x >= 0) if toss.given is None else ~masked & (x >= 0) & ~toss.given
-        x.masked_fill_(free & (coins < again), toss.mask_id)
+    reveal, again = chances(flips.rate_t[:, None], flips.rate_s[:, None], flips.remask, flips.eta)
+    masked = x == flips.mask_id
+    if flips.remask != Remask.NEVER:
+        free = ~masked & (x >= 0) if flips.given is None else ~masked & (x >= 0) & ~flips.given
+        x.masked_fill_(free & (coins < again), flips.mask_id)
     return torch.where(masked & (coins < reveal), places, -1)

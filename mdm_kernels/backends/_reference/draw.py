@@ -9,15 +9,15 @@ from torch import Tensor
 from mdm_kernels._core import sources
 from mdm_kernels._core.kernels import Canvas, Drawn, Request, Rows, RowStats, Scores
 from mdm_kernels._core.keywords import take
-from mdm_kernels._core.law import NUMBERS, Law
 from mdm_kernels._core.limits import TIE_SLACK
+from mdm_kernels._core.params import NUMBERS, SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._reference import philox
 
 _CHUNK_ELEMENTS = 2**18
 
 
-class _RowLaws(NamedTuple):
+class _RowParams(NamedTuple):
     """The options that may differ among rows, as columns [n, 1]."""
 
     temperature: Tensor  # 1 where greedy.
@@ -28,32 +28,32 @@ class _RowLaws(NamedTuple):
     in_range: Tensor
 
 
-def row_laws(law: Law, places: Tensor) -> _RowLaws:
+def row_params(params: SamplingParams, places: Tensor) -> _RowParams:
     columns = {}
     in_range = torch.ones(len(places), 1, dtype=torch.bool)
     for field, keyword in NUMBERS.items():
-        values = take(getattr(law, field), places)[:, None]
+        values = take(getattr(params, field), places)[:, None]
         in_range &= keyword.holds(values)
         columns[field] = torch.where(keyword.holds(values), values, keyword.off)
     greedy = (columns["temperature"] == 0) | (columns["top_k"] == 1)
     columns["temperature"] = columns["temperature"].double().masked_fill(greedy, 1.0)
-    return _RowLaws(**columns, greedy=greedy, in_range=in_range)
+    return _RowParams(**columns, greedy=greedy, in_range=in_range)
 
 
-def _nothing(law: Law) -> float:
+def _nothing(params: SamplingParams) -> float:
     """The value of a token that cannot be drawn."""
-    return 0.0 if law.weights else -math.inf
+    return 0.0 if params.weights else -math.inf
 
 
-def _log_weights(x: Tensor, law: Law, temperature: Tensor) -> Tensor:
-    levels = x.log() if law.weights else x
+def _log_weights(x: Tensor, params: SamplingParams, temperature: Tensor) -> Tensor:
+    levels = x.log() if params.weights else x
     gaps = levels - levels.amax(-1, keepdim=True)
     return gaps / temperature
 
 
-def _weights(x: Tensor, law: Law, temperature: Tensor) -> Tensor:
-    tempered = _log_weights(x, law, temperature).exp()
-    if not law.weights:
+def _weights(x: Tensor, params: SamplingParams, temperature: Tensor) -> Tensor:
+    tempered = _log_weights(x, params, temperature).exp()
+    if not params.weights:
         return tempered
     # Untempered weights are used as they are. A power of two, which rounds nothing, keeps their sum in range.
     top = x.amax(-1, keepdim=True)
@@ -61,33 +61,33 @@ def _weights(x: Tensor, law: Law, temperature: Tensor) -> Tensor:
     return torch.where(temperature == 1, scaled, tempered)
 
 
-def _top_p_cutoff(ranked: Tensor, law: Law, own: _RowLaws) -> Tensor:
-    mass = _weights(ranked, law, own.temperature).cumsum(-1)
+def _top_p_cutoff(ranked: Tensor, params: SamplingParams, own: _RowParams) -> Tensor:
+    mass = _weights(ranked, params, own.temperature).cumsum(-1)
     target = own.top_p * mass[:, -1:]
-    place = torch.searchsorted(mass, target, right=law.drop_crossing)
+    place = torch.searchsorted(mass, target, right=params.drop_crossing)
     crossing = ranked.gather(-1, place.clamp(max=ranked.shape[-1] - 1))
-    if law.drop_crossing:
+    if params.drop_crossing:
         return crossing.nextafter(torch.full_like(crossing, math.inf)).minimum(ranked[:, :1])
     return crossing
 
 
-def _min_p_cutoff(top: Tensor, law: Law, own: _RowLaws) -> Tensor:
+def _min_p_cutoff(top: Tensor, params: SamplingParams, own: _RowParams) -> Tensor:
     """Where a logarithm or a power is involved, the cutoff is a hair lower, so that a token right on it stays."""
     stretched = own.temperature * (1 + TIE_SLACK)
-    if law.weights:
+    if params.weights:
         return top * torch.where(own.temperature == 1, own.min_p, own.min_p**stretched)
     return top + stretched * own.min_p.double().log()
 
 
-def _filter(x: Tensor, law: Law, own: _RowLaws) -> Tensor:
+def _filter(x: Tensor, params: SamplingParams, own: _RowParams) -> Tensor:
     """Each filter is a cutoff: values below it go, so ties stay or go together."""
     ranked = x.sort(-1, descending=True).values
     kept = torch.where(own.top_k > 0, own.top_k.clamp(max=x.shape[-1]), x.shape[-1])
     cutoff = ranked.gather(-1, kept - 1)
-    seen = ranked if law.top_p_first else ranked.masked_fill(ranked < cutoff, _nothing(law))
-    cutoff = torch.where(own.top_p < 1, cutoff.maximum(_top_p_cutoff(seen, law, own)), cutoff)
-    cutoff = torch.where(own.min_p > 0, cutoff.maximum(_min_p_cutoff(ranked[:, :1], law, own)), cutoff)
-    return x.masked_fill(x < cutoff, _nothing(law))
+    seen = ranked if params.top_p_first else ranked.masked_fill(ranked < cutoff, _nothing(params))
+    cutoff = torch.where(own.top_p < 1, cutoff.maximum(_top_p_cutoff(seen, params, own)), cutoff)
+    cutoff = torch.where(own.min_p > 0, cutoff.maximum(_min_p_cutoff(ranked[:, :1], params, own)), cutoff)
+    return x.masked_fill(x < cutoff, _nothing(params))
 
 
 def _statistics(logits: Tensor, temperature: Tensor, tokens: Tensor, given: Tensor) -> RowStats:
@@ -111,34 +111,36 @@ def _statistics(logits: Tensor, temperature: Tensor, tokens: Tensor, given: Tens
     )
 
 
-def _drawable(x: Tensor, law: Law, places: Tensor) -> tuple[Tensor, Tensor]:
+def _drawable(x: Tensor, params: SamplingParams, places: Tensor) -> tuple[Tensor, Tensor]:
     """The rows with `nothing` at each token that is banned, and which of them are valid."""
-    if law.allowed is not None:
-        x = x.masked_fill(~sources.is_allowed(law.allowed, places, x.shape[-1]), _nothing(law))
-    if law.negatives_are_zero:
+    if params.allowed is not None:
+        x = x.masked_fill(~sources.is_allowed(params.allowed, places, x.shape[-1]), _nothing(params))
+    if params.negatives_are_zero:
         x = x.clamp(min=0)
-    valid = ((x >= _nothing(law)) & (x < math.inf)).all(-1)
-    x[:, list(law.exclude)] = _nothing(law)
-    valid &= x.amax(-1) > _nothing(law)
+    valid = ((x >= _nothing(params)) & (x < math.inf)).all(-1)
+    x[:, list(params.exclude)] = _nothing(params)
+    valid &= x.amax(-1) > _nothing(params)
     x[~valid] = 1.0  # Any valid row: its result is thrown away.
     return x, valid
 
 
-def _draw_chunk(x: Tensor, places: Tensor, law: Law, keys: RngKeys, request: Request) -> tuple[Tensor, Tensor | None]:
+def _draw_chunk(
+    x: Tensor, places: Tensor, params: SamplingParams, keys: RngKeys, request: Request
+) -> tuple[Tensor, Tensor | None]:
     """Draw from x, a float64 [n, V] copy. The request's tensors are those of its rows."""
-    own = row_laws(law, places)
-    x, valid = _drawable(x, law, places)
+    own = row_params(params, places)
+    x, valid = _drawable(x, params, places)
     valid &= own.in_range[:, 0]
-    kept = _filter(x, law, own) if law.filtered else x
-    if law.filtered and request.cutoffs is not None:
-        request.cutoffs.copy_(kept.masked_fill(kept == _nothing(law), math.inf).amin(-1))
-    if law.gumbel:
-        noise = philox.exponentials(keys, places, law.first_token, x.shape[-1]) + law.noise_floor
-        tokens = (_log_weights(kept, law, own.temperature) - noise.log()).argmax(-1)
+    kept = _filter(x, params, own) if params.filtered else x
+    if params.filtered and request.cutoffs is not None:
+        request.cutoffs.copy_(kept.masked_fill(kept == _nothing(params), math.inf).amin(-1))
+    if params.gumbel:
+        noise = philox.exponentials(keys, places, params.first_token, x.shape[-1]) + params.noise_floor
+        tokens = (_log_weights(kept, params, own.temperature) - noise.log()).argmax(-1)
     else:
         u = philox.uniforms(keys, Purpose.INVERSE_CDF, places) if request.uniforms is None else request.uniforms
         valid &= (u >= 0) & (u < 1)
-        mass = _weights(kept, law, own.temperature).cumsum(-1)
+        mass = _weights(kept, params, own.temperature).cumsum(-1)
         tokens = torch.searchsorted(mass, u.masked_fill(~valid, 0)[:, None] * mass[:, -1:], right=True)[:, 0]
     tokens = torch.where(own.greedy[:, 0] | request.take_argmax, x.argmax(-1), tokens)
     if not request.scores:
@@ -172,14 +174,14 @@ def live_chunks(rows: Rows, places: Tensor) -> tuple[Tensor, ...]:
     return live.split(max(1, _CHUNK_ELEMENTS // rows.values.shape[-1])) if len(live) else ()
 
 
-def draw(rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
+def draw(rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
     places = sources.places_of(rows, torch.device("cpu"))
     tokens = torch.full((rows.size,), -1)
     table = torch.full((len(RowStats._fields), rows.size), math.nan, dtype=torch.float64) if request.scores else None
     live = places >= 0
     for entries in live_chunks(rows, places):
         own = request.take(entries)
-        tokens[entries], part = _draw_chunk(sources.read(rows, entries).double(), places[entries], law, keys, own)
+        tokens[entries], part = _draw_chunk(sources.read(rows, entries).double(), places[entries], params, keys, own)
         if request.cutoffs is not None and own.cutoffs is not None:
             request.cutoffs[entries] = own.cutoffs
         if table is not None and part is not None:

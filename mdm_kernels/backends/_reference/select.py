@@ -8,8 +8,8 @@ from torch import Tensor
 from mdm_kernels._core import sources
 from mdm_kernels._core.kernels import Drawn, Limit, Outcome, Rank, Request, Rows, Rule, Scores, Selected, Window
 from mdm_kernels._core.keywords import take
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import DTYPES, TIE_SLACK
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._reference import philox
 from mdm_kernels.backends._reference.draw import draw, live_chunks, write
@@ -97,13 +97,13 @@ def _revealed(rows: Rows, keys: RngKeys, rule: Rule, window: Window, drawn: Draw
 
 
 def select(
-    rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
+    rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
 ) -> Selected:
     canvas = request.canvas
     places = sources.candidates(sources.places_of(rows, torch.device("cpu")), window, canvas)
     rows = rows._replace(places=places)
     if drawn is None:
-        drawn = draw(rows, law, keys, Request(rule.scores))
+        drawn = draw(rows, params, keys, Request(rule.scores))
     drawn = drawn._replace(tokens=drawn.tokens.masked_fill(places < 0, -1))
     revealed = _revealed(rows, keys, rule, window, drawn).view(-1)
     invalid = (places >= 0) & (drawn.tokens < 0)
@@ -114,6 +114,6 @@ def select(
             logprobs = drawn.stats.logprob[revealed] if request.scores else None
             write(canvas, places[revealed], drawn.tokens[revealed], logprobs)
         else:
-            draw(rows._replace(places=places.masked_fill(~revealed, -1)), law, keys, request)
+            draw(rows._replace(places=places.masked_fill(~revealed, -1)), params, keys, request)
     outcomes = torch.where(revealed, Outcome.REVEALED, Outcome.PASSED_OVER).masked_fill(invalid, Outcome.INVALID)
     return Selected(torch.stack([drawn.tokens, outcomes]), not invalid.any())

@@ -55,7 +55,7 @@ def race(
     call: Call, row: Row, x: tl.tensor, columns: tl.tensor, tilt: Tilt, PLAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The best Gumbel score among these tokens, and who has it."""
-    noise = exponential(as_columns(row.keys), columns + call.law.first_token) + call.law.noise_floor
+    noise = exponential(as_columns(row.keys), columns + call.params.first_token) + call.params.noise_floor
     return first_best(level(x, tilt, PLAN) - tl.log(noise), columns)
 
 

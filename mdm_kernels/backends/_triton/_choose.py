@@ -5,7 +5,7 @@ import triton.language as tl
 from mdm_kernels._core.kernels import Remask
 from mdm_kernels.backends._triton._language import element, jit, only_if, optional, per_row, steps
 from mdm_kernels.backends._triton._noise import CHOICE, COIN, only_uniform, row_keys, uniform
-from mdm_kernels.backends._triton._records import Choice, Toss
+from mdm_kernels.backends._triton._records import Choice, CoinFlips
 
 NEVER = tl.constexpr(int(Remask.NEVER))
 CAP = tl.constexpr(int(Remask.CAP))
@@ -56,7 +56,7 @@ def choose(call: Choice, PLAN: tl.constexpr) -> None:
 
 
 @jit
-def _chances(call: Toss, sequence: tl.tensor, present: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _chances(call: CoinFlips, sequence: tl.tensor, present: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`_core/chances.py`, operation for operation: to be revealed, and to be masked again."""
     t = tl.load(element(call.rate_t, sequence, tl.float64), present)
     s = tl.load(element(call.rate_s, sequence, tl.float64), present)
@@ -66,7 +66,7 @@ def _chances(call: Toss, sequence: tl.tensor, present: tl.tensor) -> tuple[tl.te
 
 
 @jit
-def toss(call: Toss, PLAN: tl.constexpr) -> None:
+def flip_coins(call: CoinFlips, PLAN: tl.constexpr) -> None:
     place = tl.program_id(0).to(tl.int64) * PLAN.block + tl.arange(0, PLAN.block)
     present = place < call.size
     reveal, again = _chances(call, place.to(tl.int32) // call.length, present)

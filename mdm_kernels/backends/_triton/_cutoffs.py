@@ -174,7 +174,7 @@ def _search(
                 too_little = found.above < target - target * MASS_ERROR
             else:
                 needed = target if WHAT == COUNT else target * found.whole
-                must_exceed = (call.law.drop_crossing != 0) & (WHAT == EXACT_MASS)
+                must_exceed = (call.params.drop_crossing != 0) & (WHAT == EXACT_MASS)
                 enough = tl.where(must_exceed, found.above > needed, found.above >= needed)
                 too_little = ~enough
             low = tl.max(tl.where(enough, pivots, low), 1)[:, None]
@@ -212,7 +212,7 @@ def _top_p(
             target /= block_scale(tilt.top, tilt, row.temperature, False, PLAN)
             low, high = _search(call, row, tilt, low, high, target, ROUGH_MASS, PLAN)
     low, _ = _search(call, row, tilt, low, high, top_p, EXACT_MASS, PLAN)
-    return low + (call.law.drop_crossing != 0).to(tl.int64)
+    return low + (call.params.drop_crossing != 0).to(tl.int64)
 
 
 @jit
@@ -239,7 +239,7 @@ def _cutoff(call: Call, row: Row, PLAN: tl.constexpr) -> tl.tensor:
         low, _ = _search(call, row, tilt, low, high, top_k, COUNT, PLAN)
         rank = tl.where(top_k > 0, low, rank)
     if any_of(top_p < 1):
-        seen = tl.where(call.law.top_p_first != 0, -INF, _value(rank, PLAN).to(tl.float64))
+        seen = tl.where(call.params.top_p_first != 0, -INF, _value(rank, PLAN).to(tl.float64))
         # All the tokens that weigh less than this, where the top weighs 1, could not make up the rest of the mass.
         low = _rank(tl.maximum(_at_weight(0.5 * (1 - top_p) / call.vocabulary, row, tilt, PLAN), seen), PLAN)
         low = tl.where(valid & (top_p < 1), low, high)

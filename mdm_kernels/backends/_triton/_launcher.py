@@ -21,6 +21,7 @@ from mdm_kernels._core.kernels import (
     Choice,
     Classes,
     ClassStats,
+    CoinFlips,
     Drawn,
     Limit,
     Rank,
@@ -30,12 +31,11 @@ from mdm_kernels._core.kernels import (
     Rule,
     Scores,
     Selected,
-    Toss,
     Window,
 )
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels.backends._triton import _choose, _classes, _lowering, _noise, _plan, _records, _weigh
+from mdm_kernels.backends._triton import _choose, _classes, _gradient, _lowering, _noise, _plan, _records
 from mdm_kernels.backends._triton._entry import entry_point, flattened
 from mdm_kernels.backends._triton._language import INTERPRETED
 from mdm_kernels.backends._triton._plan import Machine, Plan, ceil_div
@@ -130,12 +130,12 @@ class Triton(Backend):
         """Triton launches on the current device, and on that device's current stream."""
         return torch.cuda.device(device) if device.type == "cuda" else _interpreting()
 
-    def draw(self, rows: Rows, law: Law, keys: RngKeys, request: Request) -> Drawn:
+    def draw(self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
         device = rows.values.device
         tokens = torch.empty(rows.size, dtype=torch.int64, device=device)
         table = torch.empty(_STATS, rows.size, dtype=torch.float64, device=device) if request.scores else None
         with self._on(device):
-            stages = DrawStages(self.launch, self.machine(device), rows, law, keys, request)
+            stages = DrawStages(self.launch, self.machine(device), rows, params, keys, request)
             row_words = stages.row_words
             most = _plan.batch_size(rows.size, row_words, 1)
             scratch = torch.empty(most * row_words + 1, dtype=torch.float64, device=device) if row_words else None
@@ -145,7 +145,14 @@ class Triton(Backend):
         return Drawn(tokens, table, False)
 
     def select(
-        self, rows: Rows, law: Law, keys: RngKeys, request: Request, rule: Rule, window: Window, drawn: Drawn | None
+        self,
+        rows: Rows,
+        params: SamplingParams,
+        keys: RngKeys,
+        request: Request,
+        rule: Rule,
+        window: Window,
+        drawn: Drawn | None,
     ) -> Selected:
         device = (rows.values if drawn is None else drawn.tokens).device
         size = rows.size
@@ -153,9 +160,9 @@ class Triton(Backend):
         machine = self.machine(device)
         for_rule = Request(rule.scores, force_float64=request.force_float64 or _needs_float64(rule))
         if drawn is not None:  # Nothing is read, so nothing need be sent to the device.
-            rows, law = Rows(rows.values, size, rows.places), Law()
-        stages = DrawStages(self.launch, machine, rows, law, keys, for_rule)
-        rescoring = DrawStages(self.launch, machine, rows, law, keys, request) if _rescores(request, rule) else None
+            rows, params = Rows(rows.values, size, rows.places), SamplingParams()
+        stages = DrawStages(self.launch, machine, rows, params, keys, for_rule)
+        rescoring = DrawStages(self.launch, machine, rows, params, keys, request) if _rescores(request, rule) else None
 
         # One allocation holds the draw's scratch, the selection's arrays and the table, in that order.
         row_words = max(stages.row_words if drawn is None else 0, rescoring.row_words if rescoring else 0)
@@ -203,32 +210,36 @@ class Triton(Backend):
         with self._on(device):
             self.launch(stage, grid, type(call), flattened(call), plan)
 
-    def _reading(self, rows: Rows, law: Law, keys: RngKeys, request: Request, table: Tensor) -> tuple[Any, Plan]:
+    def _reading(
+        self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, table: Tensor
+    ) -> tuple[Any, Plan]:
         """The call and the plan for a kernel that only reads the rows, with no filters and no scratch."""
-        stages = DrawStages(self.launch, self.machine(table.device), rows, law, keys, request)
+        stages = DrawStages(self.launch, self.machine(table.device), rows, params, keys, request)
         draw = stages.call._replace(filtered=False, table=table, batch=_records.Batch(0, rows.size, 0, None))
         return draw, stages.plans.reading
 
-    def weigh(self, rows: Rows, law: Law, backward: Backward) -> Tensor:
+    def gradient(self, rows: Rows, params: SamplingParams, backward: Backward) -> Tensor:
         values = rows.values
         vocabulary = values.shape[-1]
         request = Request(given=backward.given, cutoffs=backward.cutoffs)
-        draw, reading = self._reading(rows, law, RngKeys(0), request, backward.table)
+        draw, reading = self._reading(rows, params, RngKeys(0), request, backward.table)
         plan = _plan.weigh_plan(reading, vocabulary, self.machine(values.device).coarse)
         weights = values.new_empty(rows.size, vocabulary)
         programs = ceil_div(rows.size, plan.rows) * ceil_div(vocabulary, plan.block)
         self._run(
-            _weigh.weigh,
+            _gradient.gradient,
             (programs,),
-            _records.Weighing(flattened(draw), backward.upstream, weights),
+            _records.Gradient(flattened(draw), backward.upstream, weights),
             plan,
             values.device,
         )
         return weights
 
-    def draw_by_class(self, rows: Rows, law: Law, keys: RngKeys, request: Request, classes: Classes) -> Tensor:
+    def draw_by_class(
+        self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, classes: Classes
+    ) -> Tensor:
         table = rows.values.new_empty(len(ClassStats._fields), rows.size, classes.size, dtype=torch.float64)
-        draw, reading = self._reading(rows, law, keys, request, table)
+        draw, reading = self._reading(rows, params, keys, request, table)
         plan = dataclasses.replace(reading, block=1024, registers=255)
         call = _records.ClassDraw(flattened(draw), *classes)
         self._run(_classes.draw_by_class, (rows.size * classes.size,), call, plan, table.device)
@@ -245,11 +256,11 @@ class Triton(Backend):
         self._run(_choose.choose, (ceil_div(batch, plan.rows), ceil_div(length, span)), call, plan, x.device)
         return places
 
-    def toss(self, toss: Toss, keys: RngKeys) -> Tensor:
-        x = toss.x
+    def flip_coins(self, flips: CoinFlips, keys: RngKeys) -> Tensor:
+        x = flips.x
         places = torch.empty_like(x)
-        call = _records.Toss(**toss._asdict(), size=x.numel(), length=x.shape[1], keys=keys, places=places)
-        self._run(_choose.toss, (ceil_div(call.size, _ONE_EACH.block),), call, _ONE_EACH, x.device)
+        call = _records.CoinFlips(**flips._asdict(), size=x.numel(), length=x.shape[1], keys=keys, places=places)
+        self._run(_choose.flip_coins, (ceil_div(call.size, _ONE_EACH.block),), call, _ONE_EACH, x.device)
         return places
 
     def random_words(self, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:

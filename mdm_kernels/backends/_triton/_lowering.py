@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mdm_kernels._core import sources
 from mdm_kernels._core.kernels import Request, Rows, Rule, Scores
-from mdm_kernels._core.law import Law
 from mdm_kernels._core.limits import DTYPES
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._device_constants import id_list, once_for_a_run
 from mdm_kernels.backends._layout import layout_of
@@ -52,12 +52,12 @@ def _id_set(ids: Sequence[int], device: torch.device) -> _records.IdSet:
     return _records.IdSet(low, high, table)
 
 
-def call(rows: Rows, law: Law, keys: RngKeys, request: Request) -> _records.Call:
+def call(rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> _records.Call:
     """It lacks its results and its batch."""
     values, scores = rows.values, request.scores
     allowed, bias, penalties = _records.TokenMask(), _records.Bias(), _records.Penalties()
-    if law.allowed is not None:
-        allowed = _records.TokenMask(law.allowed, law.allowed.dtype == torch.int32, layout_of(law.allowed))
+    if params.allowed is not None:
+        allowed = _records.TokenMask(params.allowed, params.allowed.dtype == torch.int32, layout_of(params.allowed))
     if rows.bias is not None:
         bias = _records.Bias(rows.bias, layout_of(rows.bias), rows.bias.stride(-1))
     if rows.penalties is not None:
@@ -74,13 +74,13 @@ def call(rows: Rows, law: Law, keys: RngKeys, request: Request) -> _records.Call
         guidance=rows.guidance or _records.Guidance(),
         bias=bias,
         penalties=penalties,
-        law=law._replace(exclude=_id_set(law.exclude, values.device), allowed=allowed),
+        params=params._replace(exclude=_id_set(params.exclude, values.device), allowed=allowed),
         keys=keys,
-        filtered=law.filtered and (not law.greedy or scores == Scores.FILTERED),  # No filter removes the top.
-        raw_scores=scores == Scores.RAW and (law.temperature != 1 or law.filtered),
+        filtered=params.filtered and (not params.greedy or scores == Scores.FILTERED),  # No filter removes the top.
+        raw_scores=scores == Scores.RAW and (params.temperature != 1 or params.filtered),
         greedy_is_point=scores == Scores.PROCESSED,
         force_float64=request.force_float64,
-        uniforms=None if law.gumbel else request.uniforms,
+        uniforms=None if params.gumbel else request.uniforms,
         given=request.given,
         cutoffs=request.cutoffs,
         canvas=request.canvas or _records.Canvas(),

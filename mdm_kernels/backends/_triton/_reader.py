@@ -51,7 +51,7 @@ def _offset(layout: Layout, rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @jit
 def open_reader(call: Call, entry: tl.tuple, PLAN: tl.constexpr) -> Reader:
-    live, place, mask = entry.live, entry.place, call.law.allowed
+    live, place, mask = entry.live, entry.place, call.params.allowed
     pick = optional(call.picks, entry.number, live, place)
     return Reader(
         start=call.data + _offset(call.layout, pick, live) * value_bytes(PLAN.format),
@@ -72,7 +72,7 @@ def is_listed(ids: IdSet, tokens: tl.tensor) -> tl.tensor:
 @jit
 def may_exclude(call: Call, first: tl.tensor, end: tl.tensor) -> tl.tensor:
     """False if no id in [first, end) is excluded. The range must lie within one page."""
-    exclude = call.law.exclude
+    exclude = call.params.exclude
     overlaps = (first < exclude.high) & (end > exclude.low)
     page = element(exclude.table, (exclude.high + 7) // 8 + first // PAGE, tl.int32)
     return overlaps & (tl.load(page, overlaps & (exclude.table != 0), other=1) != 0)
@@ -82,7 +82,7 @@ def may_exclude(call: Call, first: tl.tensor, end: tl.tensor) -> tl.tensor:
 def screen(call: Call, x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Turn negative weights into zero or NaN. NaN and +inf are then all that can make a row invalid."""
     if PLAN.weights:
-        negative = tl.where(call.law.negatives_are_zero != 0, 0, NAN_BITS).to(tl.float32, bitcast=True)
+        negative = tl.where(call.params.negatives_are_zero != 0, 0, NAN_BITS).to(tl.float32, bitcast=True)
         x = tl.where(x < 0, negative.to(x.dtype), x)
     return x
 
@@ -128,9 +128,9 @@ def read(
     inside = live & (columns >= 0) & (columns < call.vocabulary)
     x = tl.where(inside, screen(call, _values(call, reader, columns, inside, PLAN), PLAN), nothing(PLAN))
     if excluding:  # An excluded NaN still spoils its row.
-        x = tl.where(is_listed(call.law.exclude, columns) & (x < INF), nothing(PLAN), x)
-    if call.law.allowed.flags != 0:
-        packed = call.law.allowed.packed != 0
+        x = tl.where(is_listed(call.params.exclude, columns) & (x < INF), nothing(PLAN), x)
+    if call.params.allowed.flags != 0:
+        packed = call.params.allowed.packed != 0
         byte = tl.load(element(reader.allowed, columns >> tl.where(packed, 3, 0), tl.uint8), inside)
         x = tl.where((byte.to(tl.int32) & tl.where(packed, 1 << (columns & 7), 0xFF)) != 0, x, nothing(PLAN))
     return x

@@ -57,7 +57,7 @@ class TokenMask(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The fields of a `Law` that are read at run time."""
+    """The fields of a `SamplingParams` that are read at run time."""
 
     temperature: Reals
     top_k: Integers
@@ -111,7 +111,7 @@ class Call(NamedTuple):
     guidance: Guidance
     bias: Bias
     penalties: Penalties
-    law: Options
+    params: Options
     keys: Keys
     filtered: Switch  # Cutoffs were found.
     raw_scores: Switch
@@ -164,7 +164,7 @@ class Selection(NamedTuple):
     span: Int32 = 0  # The columns of a sequence for one program.
 
 
-class Weighing(NamedTuple):
+class Gradient(NamedTuple):
     draw: Call  # Its table, its cutoffs and its given tokens are inputs.
     upstream: Address
     weights: Address
@@ -189,7 +189,7 @@ class Choice(NamedTuple):
     places: Address
 
 
-class Toss(NamedTuple):
+class CoinFlips(NamedTuple):
     x: Address
     mask_id: Int64
     rate_t: Address

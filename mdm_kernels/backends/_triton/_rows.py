@@ -109,9 +109,9 @@ def program_entries(call: Call, PLAN: tl.constexpr) -> Entry:
 @jit
 def _filters(call: Call, entry: Entry) -> tuple[Filters, tl.tensor]:
     """And whether all three are in range."""
-    top_k = per_row(call.law.top_k, entry.place, entry.live, tl.int64)
-    top_p = per_row(call.law.top_p, entry.place, entry.live, tl.float64)
-    min_p = per_row(call.law.min_p, entry.place, entry.live, tl.float64)
+    top_k = per_row(call.params.top_k, entry.place, entry.live, tl.int64)
+    top_p = per_row(call.params.top_p, entry.place, entry.live, tl.float64)
+    min_p = per_row(call.params.min_p, entry.place, entry.live, tl.float64)
     in_range = (top_k >= 0) & (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
     top_k = tl.where(in_range & (top_k < call.vocabulary), top_k, 0).to(tl.int32)
     return Filters(top_k, tl.where(in_range, top_p, 1.0), tl.where(in_range, min_p, 0.0)), in_range
@@ -122,9 +122,9 @@ def open_rows(call: Call, entry: Entry, PLAN: tl.constexpr) -> Row:
     """The compiler drops whatever a stage does not use."""
     live = entry.live
     filters, in_range = _filters(call, entry)
-    temperature = per_row(call.law.temperature, entry.place, live, tl.float64)
+    temperature = per_row(call.params.temperature, entry.place, live, tl.float64)
     in_range &= (temperature >= 0) & (temperature < INF)
-    greedy = (temperature == 0) | (per_row(call.law.top_k, entry.place, live, tl.int64) == 1)
+    greedy = (temperature == 0) | (per_row(call.params.top_k, entry.place, live, tl.int64) == 1)
     if call.uniforms != 0:
         u = tl.load(element(call.uniforms, entry.number, tl.float64), live)
         in_range &= (u >= 0) & (u < 1)
@@ -149,7 +149,7 @@ def read_columns(call: Call, row: Row, columns: tl.tensor, excluding: tl.tensor,
 @jit
 def read_exactly(call: Call, row: Row, columns: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """float64 [rows, n]."""
-    return read_columns(call, row, columns, call.law.exclude.high > 0, PLAN).to(tl.float64)
+    return read_columns(call, row, columns, call.params.exclude.high > 0, PLAN).to(tl.float64)
 
 
 @jit

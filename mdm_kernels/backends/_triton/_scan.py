@@ -69,7 +69,7 @@ def _least_noise(call: Call, row: Row, shift: tl.tensor, group: tl.tensor, PLAN:
     """A lower bound on E + noise_floor from each token's leading bits, in the rotated order of the tile."""
     own = row.keys
     keys = RowKeys(own.seed[None, :, None], own.offset[None, :, None], own.coordinate[None, :, None])
-    w0, w1, w2, w3 = words(keys, GUMBEL_LEAD, group + (call.law.first_token >> 3))
+    w0, w1, w2, w3 = words(keys, GUMBEL_LEAD, group + (call.params.first_token >> 3))
     if not PLAN.aligned:
         turn = (shift & 4)[None, :, None] != 0
         w0, w1, w2, w3 = tl.where(turn, w2, w0), tl.where(turn, w3, w1), tl.where(turn, w0, w2), tl.where(turn, w1, w3)
@@ -84,7 +84,7 @@ def _least_noise(call: Call, row: Row, shift: tl.tensor, group: tl.tensor, PLAN:
         )
     lane = tl.arange(0, 8)[None, None, None, :]
     lead = lead_bits(w0[:, :, :, None], w1[:, :, :, None], w2[:, :, :, None], w3[:, :, :, None], lane)
-    floor = tl.floor(call.law.noise_floor * 2.0**16) * 2.0**-16
+    floor = tl.floor(call.params.noise_floor * 2.0**16) * 2.0**-16
     # These are the bits of 128 + lead / 2^16, which saves a conversion. The sum is exact.
     return (lead | 0x43000000).to(tl.float32, bitcast=True) + (floor - 128.0).to(tl.float32)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mdm_kernels._core.kernels import Request, Rows, Scores
-from mdm_kernels._core.law import Law
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._triton import _lowering, _plan, _rows
 from mdm_kernels.backends._triton._block import draw_short
@@ -36,23 +36,25 @@ def _is_aligned(call: Call) -> bool:
 class DrawStages:
     """The launches of one draw."""
 
-    def __init__(self, launch: Launch, machine: Machine, rows: Rows, law: Law, keys: RngKeys, request: Request) -> None:
+    def __init__(
+        self, launch: Launch, machine: Machine, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request
+    ) -> None:
         self._launch = launch
         self._machine = machine
-        self.call = call = _lowering.call(rows, law, keys, request)
+        self.call = call = _lowering.call(rows, params, keys, request)
         strided = call.token_stride != 1 or call.bias.token_stride != 1
         terms = rows.guidance is not None, _format(rows.bias), rows.penalties is not None
         self.plans = _plan.draw_plans(
             call.vocabulary,
             machine.coarse,
-            reading=(_format(rows.values), law.weights, strided, *terms),
-            method="greedy" if law.greedy or request.take_argmax else "gumbel" if law.gumbel else "inverse_cdf",
+            reading=(_format(rows.values), params.weights, strided, *terms),
+            method="greedy" if params.greedy or request.take_argmax else "gumbel" if params.gumbel else "inverse_cdf",
             scored=request.scores != Scores.NONE,
             aligned=_is_aligned(call),
             filtered=call.filtered,
             raw=call.raw_scores,
-            tempered=law.weights and law.gumbel and law.temperature != 1,
-            allowed="" if law.allowed is None else "bits" if call.law.allowed.packed else "flags",
+            tempered=params.weights and params.gumbel and params.temperature != 1,
+            allowed="" if params.allowed is None else "bits" if call.params.allowed.packed else "flags",
         )
 
     @property

@@ -128,7 +128,7 @@ def _edge_tile(
     x = _with_vector(call, row, x, shift, block, tl.minimum(tail, (block + 1) * (PLAN.block // 8)), PLAN)
     x = tl.where(_marked(_places(group * 0, call.vocabulary - group * 8), shift), x, nothing(PLAN))
     if excluding:
-        exclude = call.law.exclude
+        exclude = call.params.exclude
         suspects = _places(exclude.low - group * 8, exclude.high - group * 8)
         tabled = only_if(exclude.table != 0, suspects != 0)
         listed = tl.load(element(exclude.table, group, tl.int32), tabled, other=-1)

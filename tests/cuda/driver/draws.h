@@ -8,7 +8,7 @@
 namespace mdm::driver {
 
 struct Case {
-  Law law;
+  SamplingParams params;
   RngKeys keys = kKeys;
   Scores scores = Scores::kNone;
   int token_stride = 1;
@@ -23,7 +23,7 @@ inline Integers tokens_of(const Table& table, Format format, const Case& setup) 
   std::vector<double> stats(setup.scores == Scores::kNone ? 0 : RowStats::kCount * table.size());
   Sheet sheet(table.size());
   const Request request{setup.scores, sheet.canvas(), false, setup.uniforms.data(), setup.given.data()};
-  run(Draw{logits.rows(), setup.law, setup.keys, request, tokens.data(), stats.data()}, setup.draw_workspace);
+  run(Draw{logits.rows(), setup.params, setup.keys, request, tokens.data(), stats.data()}, setup.draw_workspace);
   for (size_t n = 0; n < table.size(); ++n) {
     expect(sheet.tokens[n] == (tokens[n] < 0 ? Sheet::kMask : tokens[n]), "canvas");
     expect(std::isnan(sheet.logprobs[n]) == (tokens[n] < 0 && !table[n].empty()), "canvas");
@@ -48,7 +48,7 @@ inline void every_weight(int vocabulary) {
   for (const Format format : {Format::kFloat16, Format::kBFloat16, Format::kFloat32, Format::kFloat64}) {
     const Logits logits(table, format);
     std::vector<char> weights(3 * vocabulary * element_bytes(format));
-    run(Weighing{{logits.rows()}, {stats.data(), cutoffs.data(), given.data(), upstream.data()}, weights.data()});
+    run(Gradient{{logits.rows()}, {stats.data(), cutoffs.data(), given.data(), upstream.data()}, weights.data()});
     for (int i = 0; i < 3 * vocabulary; ++i) {
       expect(fabs(stored_value(weights.data(), format, i) + (i / vocabulary != 1)) < 1e-15, "weight");
     }
@@ -62,20 +62,20 @@ inline void every_option(int vocabulary) {
   const std::vector<int32_t> excluded{0, 2, vocabulary - 1};
   const std::vector<double> temperatures{1, 1, 1, 0, 0.5, 1e-30, 3};
   std::vector<Case> cases(6);
-  cases[1].law.gumbel = true;
-  cases[1].law.exclude = {excluded.data(), 3, 0, vocabulary - 1};
+  cases[1].params.gumbel = true;
+  cases[1].params.exclude = {excluded.data(), 3, 0, vocabulary - 1};
   cases[2].scores = Scores::kRaw;
-  cases[2].law.temperature = {0, temperatures.data(), 1};
+  cases[2].params.temperature = {0, temperatures.data(), 1};
   cases[2].token_stride = 2;
   cases[3].scores = Scores::kProcessed;
-  cases[3].law.gumbel = true;
-  cases[3].law.top_k = {4};
-  cases[3].law.min_p = {0.1};
-  cases[4].law.top_p = {0.83};
-  cases[4].law.temperature = cases[2].law.temperature;
-  cases[5].law.weights = true;
-  cases[5].law.gumbel = true;
-  cases[5].law.noise_floor = 0.1;
+  cases[3].params.gumbel = true;
+  cases[3].params.top_k = {4};
+  cases[3].params.min_p = {0.1};
+  cases[4].params.top_p = {0.83};
+  cases[4].params.temperature = cases[2].params.temperature;
+  cases[5].params.weights = true;
+  cases[5].params.gumbel = true;
+  cases[5].params.noise_floor = 0.1;
   for (const Case& setup : cases) compare(table, {Format::kBFloat16, Format::kFloat32}, setup);
   table[2].clear();
   compare(table, {Format::kFloat16}, {});
@@ -90,12 +90,12 @@ inline void options_for_each_row(int vocabulary) {
   const Integers top_k{3, 0, 0, INT64_MAX, 4, 0, 0, 0, 0, -1};
   const Integers seeds{1, 2, 3, 4, 5}, offsets{8, 9}, ids{9, 8, 7, 6, 5, 4, 3, 2, 1, 0};
   Case setup;
-  setup.law = {{0, temperatures.data(), 1}, {0, top_k.data(), 1}, {0, top_p.data(), 1}, {0, min_p.data(), 1}};
+  setup.params = {{0, temperatures.data(), 1}, {0, top_k.data(), 1}, {0, top_p.data(), 1}, {0, min_p.data(), 1}};
   setup.keys = {{0, seeds.data(), 2}, {0, offsets.data(), 5}, ids.data()};
   setup.scores = Scores::kFiltered;
   setup.given = {vocabulary - 1, 0, vocabulary, -1, 0, INT64_MIN, 0, 0, 0, 0};
   for (const bool gumbel : {false, true}) {
-    setup.law.gumbel = gumbel;
+    setup.params.gumbel = gumbel;
     const Integers tokens = compare(table, {Format::kBFloat16}, setup);
     for (int n = 0; n < 10; ++n) expect((tokens[n] < 0) == (n == 1 || n >= 6), "token");
   }
@@ -118,7 +118,7 @@ inline void allowed_tokens(int vocabulary) {
   const Integers expected = tokens_of(banned, Format::kBFloat16, setup);
   for (const bool packed : {false, true}) {
     const Mask mask(holed, packed);
-    setup.law.allowed = mask.mask();
+    setup.params.allowed = mask.mask();
     expect(compare(holed, {Format::kBFloat16}, setup) == expected, "token");
   }
 }
@@ -136,7 +136,7 @@ inline void hairs_from_an_edge() {
   compare(table, {Format::kFloat32}, inverse);
   for (const double top_p : inverse.uniforms) {
     Case filtered;
-    filtered.law.top_p = {top_p};
+    filtered.params.top_p = {top_p};
     filtered.uniforms = {0.999, 0.999};
     compare(table, {Format::kFloat32}, filtered);
   }
@@ -172,10 +172,10 @@ inline void fused_rows(int vocabulary) {
     values[i / vocabulary][i % vocabulary] = rows.value(i / vocabulary, i % vocabulary);
   for (const bool gumbel : {false, true}) {
     Case setup;
-    setup.law.gumbel = gumbel;
-    setup.law.top_p = {gumbel ? 0.9 : 1};
+    setup.params.gumbel = gumbel;
+    setup.params.top_p = {gumbel ? 0.9 : 1};
     Integers tokens(3);
-    run(Draw{rows, setup.law, kKeys, {}, tokens.data()});
+    run(Draw{rows, setup.params, kKeys, {}, tokens.data()});
     expect(tokens == tokens_of(values, Format::kFloat32, setup), "token");
   }
 }
@@ -191,7 +191,7 @@ inline void many_redos() {
 // In a flat row, a token with a lead of 0 wins. These rows hold a few such tokens.
 inline void leads_of_zero() {
   Case race;
-  race.law.gumbel = true;
+  race.params.gumbel = true;
   compare(Table(12, std::vector<float>(16000, 1.0f)), {Format::kBFloat16}, race);
 }
 

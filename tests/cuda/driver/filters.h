@@ -8,20 +8,20 @@
 namespace mdm::driver {
 
 // Top-k, and then top-p, at temperature 1.
-inline double cutoff_by_sorting(std::vector<float> row, const Law& law) {
+inline double cutoff_by_sorting(std::vector<float> row, const SamplingParams& params) {
   std::sort(row.begin(), row.end(), std::greater<>());
-  while (law.top_k.value && row.back() < row[law.top_k.value - 1]) row.pop_back();
+  while (params.top_k.value && row.back() < row[params.top_k.value - 1]) row.pop_back();
   long double room = 0;
-  for (const float x : row) room += law.top_p.value * std::exp(double{x} - row[0]);
+  for (const float x : row) room += params.top_p.value * std::exp(double{x} - row[0]);
   for (const float x : row) {
     room -= std::exp(double{x} - row[0]);
-    if (room <= 0 && law.top_p.value < 1) return x;
+    if (room <= 0 && params.top_p.value < 1) return x;
   }
   return row.back();
 }
 
 // The tokens and scores must also be the same in every format.
-inline void check_cutoffs(const Table& table, std::initializer_list<Format> formats, const Law& law,
+inline void check_cutoffs(const Table& table, std::initializer_list<Format> formats, const SamplingParams& params,
                           int multiprocessors = 1) {
   const size_t size = table.size();
   std::vector<double> first_stats;
@@ -31,15 +31,15 @@ inline void check_cutoffs(const Table& table, std::initializer_list<Format> form
     std::vector<double> stats(RowStats::kCount * size), cutoffs(size);
     Request request{Scores::kProcessed};
     request.cutoffs = cutoffs.data();
-    run(Draw{logits.rows(), law, kKeys, request, tokens.data(), stats.data()}, 1 << 20, multiprocessors);
-    for (size_t n = 0; n < size; ++n) expect(cutoffs[n] == cutoff_by_sorting(table[n], law), "cutoff");
+    run(Draw{logits.rows(), params, kKeys, request, tokens.data(), stats.data()}, 1 << 20, multiprocessors);
+    for (size_t n = 0; n < size; ++n) expect(cutoffs[n] == cutoff_by_sorting(table[n], params), "cutoff");
     if (first_stats.empty()) first_stats = stats;
     // The log-probabilities and the entropies.
     for (size_t i = 0; i < 2 * size; ++i) expect(std::fabs(stats[i] - first_stats[i]) < 1e-5, "score");
   }
 }
 
-inline Law filters(int top_k, double top_p) { return {{1}, {top_k}, {top_p}}; }
+inline SamplingParams filters(int top_k, double top_p) { return {{1}, {top_k}, {top_p}}; }
 
 inline void hairs_from_top_p() {
   const float high = 0.02f, low = -0.05f;
@@ -67,8 +67,8 @@ inline void rows_of_every_shape(int vocabulary, int multiprocessors) {
   Table table(2, std::vector<float>(vocabulary));
   for (float& x : table[0]) x = random() * 0x1p-30f;
   for (float& x : table[1]) x = -2 * std::log(random() * 0x1p-31f);
-  for (const Law& law : {filters(2, 1), filters(0, 0.87), filters(300, 0.6)}) {
-    check_cutoffs(table, {Format::kFloat32, Format::kFloat64}, law, multiprocessors);
+  for (const SamplingParams& params : {filters(2, 1), filters(0, 0.87), filters(300, 0.6)}) {
+    check_cutoffs(table, {Format::kFloat32, Format::kFloat64}, params, multiprocessors);
   }
 }
 

@@ -30,14 +30,14 @@ void first_hitting(int batch, int length, int width) {
   run(RandomWords{kKeys, kChoice, x.data(), batch * length, words.data()});
 }
 
-void toss(int batch, int length) {
+void flip_coins(int batch, int length) {
   const Integers before = partly_masked(batch * length);
   Integers x = before, places(x.size());
   const std::vector<double> rate_t(batch, 0.6), rate_s(batch, 0.3);
   const auto given = std::make_unique<bool[]>(x.size());
   std::fill_n(given.get(), length, true);
-  run(Toss{x.data(), kMask, rate_t.data(), rate_s.data(), Remask::kCap, 0.4, given.get(), batch, length, kKeys,
-           places.data()});
+  run(CoinFlips{x.data(), kMask, rate_t.data(), rate_s.data(), Remask::kCap, 0.4, given.get(), batch, length, kKeys,
+                places.data()});
   for (int place = 0; place < batch * length; ++place) {
     expect(places[place] == -1 || (places[place] == place && before[place] == kMask), "place");
     expect(x[place] == before[place] || (x[place] == kMask && !given[place]), "token");
@@ -71,7 +71,7 @@ int main() {
   }
   rows_of_every_shape(17 * 1024, 4);
   leads_of_zero();
-  toss(3, 700);
+  flip_coins(3, 700);
   first_hitting(3, 1100, 2);
   ranking_of_given_draws(2, 1100);
   ranking_of_given_draws(1, 4097);

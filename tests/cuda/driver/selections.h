@@ -7,7 +7,7 @@
 
 namespace mdm::driver {
 
-inline Law greedy() { return {{0}}; }
+inline SamplingParams greedy() { return {{0}}; }
 
 inline Integers results_of(const Draw& draw, const Rule& rule, const Window& window, int64_t draw_workspace = 1 << 20) {
   Integers results(2 * draw.rows.size);
@@ -80,15 +80,15 @@ inline void every_stage(int vocabulary) {
   table[9] = table[10] = table[11];
   const bool flags[12] = {true, true, true, false, true, true, true, true, true, true, true, true};
   const Integers counts{4, 0, 2};
-  Law law = greedy();
-  law.exclude = {nullptr, 1, 0, 0};
-  law.top_p = {0.9};
+  SamplingParams params = greedy();
+  params.exclude = {nullptr, 1, 0, 0};
+  params.top_p = {0.9};
   Rule rule;
   rule.counted = 0;
   const Logits logits(table, Format::kBFloat16);
   Sheet sheet(12);
   sheet.tokens[8] = 1;
-  const Draw draw{logits.rows(), law, kKeys, {Scores::kFiltered, sheet.canvas()}};
+  const Draw draw{logits.rows(), params, kKeys, {Scores::kFiltered, sheet.canvas()}};
   const Integers results = results_of(draw, rule, {4, {0, counts.data(), 1}, flags});
   const Integers outcomes{1, 0, -1, 0, 0, 0, 0, 0, 0, 1, 1, 0};
   for (int n = 0; n < 12; ++n) {

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from mdm_kernels._core import sources
 from mdm_kernels._core.kernels import Backward, Rows, RowStats
-from mdm_kernels._core.law import Law
-from mdm_kernels.backends._reference.draw import live_chunks, row_laws
+from mdm_kernels._core.params import SamplingParams
+from mdm_kernels.backends._reference.draw import live_chunks, row_params
 
 
-def weigh(rows: Rows, law: Law, backward: Backward) -> Tensor:
+def gradient(rows: Rows, params: SamplingParams, backward: Backward) -> Tensor:
     places = sources.places_of(rows, torch.device("cpu"))
     result = rows.values.new_zeros(rows.size, rows.values.shape[-1])
     for entries in live_chunks(rows, places):
         table, cutoff, given, upstream = (part[..., entries, None] for part in backward)
         stats = RowStats(*table)
-        own = row_laws(law, places[entries])
-        x = sources.with_bans(sources.read(rows, entries).double(), law, places[entries])
+        own = row_params(params, places[entries])
+        x = sources.with_bans(sources.read(rows, entries).double(), params, places[entries])
 
         weights = ((x - x.amax(-1, keepdim=True)) / own.temperature).exp()
         height = -upstream * stats.logprob.exp() / own.temperature

@@ -1,4 +1,4 @@
-// `Backend.weigh`, as every C++ kernel sees it. mdm_kernels/_core/kernels.py has `Backward`.
+// `Backend.gradient`, as every C++ kernel sees it. mdm_kernels/_core/kernels.py has `Backward`.
 #pragma once
 
 #include "common/draw.h"
@@ -24,8 +24,8 @@ struct Curve {
   double at_given = 0;
 };
 
-struct Weighing {
-  Draw draw;  // Only its rows and its law are used.
+struct Gradient {
+  Draw draw;  // Only its rows and its params are used.
   Backward backward;
   char* weights = nullptr;  // [size, vocabulary], contiguous, in the format of the rows.
 
@@ -42,7 +42,7 @@ struct Weighing {
     const int64_t given = backward.given[n];
     curve.given = given < 0 ? 0 : given < rows.vocabulary ? static_cast<int>(given) : rows.vocabulary - 1;
     if (stats.given_logprob != stats.given_logprob) curve.at_given = NAN;  // An invalid row must not pass for flat.
-    const double temperature = draw.row_law(n).temperature;
+    const double temperature = draw.row_params(n).temperature;
     if (!(stats.given_logprob > -INFINITY && temperature > 0)) return curve;
 
     curve.flat = false;

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mdm_kernels._core.kernels import Choice, Remask, Toss
+from mdm_kernels._core.kernels import Choice, CoinFlips, Remask
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.rng import RngKeys
 from tests.conformance.kernel_calls import KEYS, copied
@@ -43,21 +43,21 @@ def test_choose_takes_each_mask_once_and_pads_with_minus_one(target):
 
 @pytest.mark.parametrize(("remask", "eta"), [(Remask.NEVER, 0.0), (Remask.CAP, 0.3), (Remask.RESCALE, 0.8)])
 @pytest.mark.parametrize("length", [1, 37, 1100])
-def test_toss(kernel, remask, eta, length):
+def test_flip_coins(kernel, remask, eta, length):
     """The rates include each case in which a chance would divide by zero."""
     x = sequences(7, length).roll(3, 0)
     x[:, 2::5] = -1
     rate_t, rate_s = f64(1, 1, 0, 0.5, 0.9, 0.4, 0.6), f64(0.5, 0, 0, 0.5, 0.7, 0.1, 0.3)
     for given, keys in [(None, KEYS), (torch.rand(x.shape, generator=rng()) < 0.3, own_keys(7, length))]:
-        actual = Toss(x.clone(), MASK, rate_t, rate_s, remask, eta, given)
+        actual = CoinFlips(x.clone(), MASK, rate_t, rate_s, remask, eta, given)
         expected = copied(actual)
-        assert torch.equal(kernel.run("toss", actual, keys), REFERENCE.run("toss", expected, keys))
+        assert torch.equal(kernel.run("flip_coins", actual, keys), REFERENCE.run("flip_coins", expected, keys))
         assert torch.equal(actual.x, expected.x)
 
 
-def test_a_sure_toss_spares_given_tokens_and_padding(target):
+def test_a_sure_flip_spares_given_tokens_and_padding(target):
     x = torch.tensor([[0, MASK, -1, 1, MASK]] * 2)
     given = torch.tensor([[False, False, False, True, True]] * 2)
-    places = target.run("toss", Toss(x, MASK, f64(0.5, 0.5), f64(0.5, 0), Remask.CAP, 1.0, given), KEYS)
+    places = target.run("flip_coins", CoinFlips(x, MASK, f64(0.5, 0.5), f64(0.5, 0), Remask.CAP, 1.0, given), KEYS)
     assert places.tolist() == [[-1, 1, -1, -1, 4], [-1, 6, -1, -1, 9]]
     assert x.tolist() == [[MASK, MASK, -1, 1, MASK], [0, MASK, -1, 1, MASK]]

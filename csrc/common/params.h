@@ -1,4 +1,4 @@
-// The options of a draw: `Law` in mdm_kernels/_core/law.py, which says what each means.
+// The options of a draw: `SamplingParams` in mdm_kernels/_core/params.py, which says what each means.
 #pragma once
 
 #include <cfloat>
@@ -59,7 +59,7 @@ struct TokenMask {
 };
 
 // One row's own numbers.
-struct RowLaw {
+struct RowParams {
   double temperature;
   int top_k;  // 0 is off; otherwise below the vocabulary.
   double top_p, min_p;
@@ -73,7 +73,7 @@ struct RowLaw {
   MDM_INLINE bool filtered() const { return top_k > 0 || top_p < 1 || min_p > 0; }
 };
 
-struct Law {
+struct SamplingParams {
   PerRow<double> temperature = {1};
   PerRow<int64_t> top_k = {0};
   PerRow<double> top_p = {1}, min_p = {0};
@@ -95,7 +95,7 @@ struct Law {
   MDM_INLINE double shared_temperature() const { return greedy() ? 0 : temperature.value; }
 
   // top_k = 1 is temperature 0, so that a tie goes to the lowest id. A temperature that is out of range stays so.
-  MDM_INLINE RowLaw at(uint32_t place, int vocabulary) const {
+  MDM_INLINE RowParams at(uint32_t place, int vocabulary) const {
     const int64_t k = top_k[place];
     const double given = temperature[place];
     const double own = k == 1 && given > 0 && given <= DBL_MAX ? 0 : given;

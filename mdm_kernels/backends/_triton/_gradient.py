@@ -4,7 +4,7 @@ import triton.language as tl
 
 from mdm_kernels.backends._triton._language import INF, element, expm1, jit
 from mdm_kernels.backends._triton._reader import stored_type
-from mdm_kernels.backends._triton._records import Weighing
+from mdm_kernels.backends._triton._records import Gradient
 from mdm_kernels.backends._triton._results import ARGMAX, GIVEN_LOGPROB, LOGPROB, statistic
 from mdm_kernels.backends._triton._rows import block_count, open_entries, open_rows, read_columns
 
@@ -19,14 +19,14 @@ def _rounded(weights: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def weigh(call: Weighing, PLAN: tl.constexpr) -> None:
+def gradient(call: Gradient, PLAN: tl.constexpr) -> None:
     draw = call.draw
     blocks = block_count(draw, PLAN)
     slot = tl.program_id(0) // blocks * PLAN.rows + tl.arange(0, PLAN.rows)
     entry = open_entries(draw, slot, slot < draw.batch.size)
     row = open_rows(draw, entry, PLAN)
     columns = tl.program_id(0) % blocks * PLAN.block + tl.arange(0, PLAN.block)[None, :]
-    x = read_columns(draw, row, columns, draw.law.exclude.high > 0, PLAN)
+    x = read_columns(draw, row, columns, draw.params.exclude.high > 0, PLAN)
 
     given_logprob = tl.load(statistic(draw, GIVEN_LOGPROB, entry.number), row.live, other=-INF)
     curved = (given_logprob > -INF) & ~row.greedy

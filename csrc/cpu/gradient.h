@@ -28,7 +28,7 @@ MDM_INLINE void store_as(Format format, const double* values, int count, char* t
 
 // Calls weigh(block, its weights) to fill each block of entry n.
 template <class Real, class Weigh>
-MDM_INLINE void write_blocks(const Job& job, const Weighing& call, int64_t n, const Curve& curve, Weigh weigh) {
+MDM_INLINE void write_blocks(const Job& job, const Gradient& call, int64_t n, const Curve& curve, Weigh weigh) {
   Row<Real> row(job, n, nullptr);
   row.set_cutoff(curve.cutoff);
   Buffer<Real> buffer;
@@ -42,7 +42,7 @@ MDM_INLINE void write_blocks(const Job& job, const Weighing& call, int64_t n, co
 }
 
 // Returns false, having done nothing, if the row lies outside float32's range.
-bool weigh_in_float32(const Job& job, const Weighing& call, int64_t n, const Curve& curve) {
+bool weigh_in_float32(const Job& job, const Gradient& call, int64_t n, const Curve& curve) {
   const double top = curve.top, temperature = curve.temperature;
   Exp32 exp(temperature);
   if (exp.octaves(top) > (job.rows.fused() ? Exp32::kMaxFusedOctave : Exp32::kMaxOctave)) return false;
@@ -61,7 +61,7 @@ bool weigh_in_float32(const Job& job, const Weighing& call, int64_t n, const Cur
   return true;
 }
 
-void weigh_in_float64(const Job& job, const Weighing& call, int64_t n, const Curve& curve) {
+void weigh_in_float64(const Job& job, const Gradient& call, int64_t n, const Curve& curve) {
   const Tempering tempering(false, curve.temperature);
   const double height = curve.height;
   write_blocks<double>(job, call, n, curve, [&](Block<double> block, double* weights) {

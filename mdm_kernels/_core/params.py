@@ -13,12 +13,12 @@ from mdm_kernels._core.keywords import Counts, Ids, Keyword, NoiseCap, Numbers, 
 _MOST_PADDING = 128
 
 
-class Law(NamedTuple):
+class SamplingParams(NamedTuple):
     """The distribution that a row stands for, and the method that draws from it.
 
     A field's annotation names the keyword that sets it, with its check. The ops' schemas and the comparison across
-    ranks are made from these lines, and csrc/common/law.h has the same fields. A `PerRow` is indexed by a row's place.
-    Its values are unchecked: one that is out of range makes its row invalid.
+    ranks are made from these lines, and csrc/common/params.h has the same fields. A `PerRow` is indexed by a row's
+    place. Its values are unchecked: one that is out of range makes its row invalid.
     """
 
     temperature: Annotated[float | PerRow, Numbers("temperature", off=1.0)] = 1.0
@@ -29,10 +29,10 @@ class Law(NamedTuple):
     drop_crossing: Annotated[bool, Switch("top_p_boundary", off="keep", on="drop")] = False
     gumbel: Annotated[bool, Switch("method", off="inverse_cdf", on="gumbel")] = False
     noise_floor: Annotated[float, NoiseCap("gumbel_cap")] = 0.0  # Added to each exponential.
-    # Once `fitted`: a sorted tuple of distinct ids below V. NaN or +inf at one of them still makes the row invalid.
+    # After `for_vocabulary`: sorted, distinct and below V. NaN or +inf at one of them still makes the row invalid.
     exclude: Annotated[Sequence[int], Ids("exclude")] = ()
-    # Once `fitted`: bool [..., V] or int32 [..., ceil(V / 32)] by place, with a last stride of 1. Token i has bit
-    # i % 32 of word i // 32. What a row holds at other tokens is ignored, even NaN.
+    # After `for_vocabulary`: bool [..., V] or int32 [..., ceil(V / 32)] by place, with a last stride of 1. Token i
+    # has bit i % 32 of word i // 32. What a row holds at other tokens is ignored, even NaN.
     allowed: Annotated[Tensor | None, TokenMask("allowed")] = None
     weights: bool = False  # Rows hold weights, not logits. Statistics are never asked of weights.
     negatives_are_zero: bool = False  # Otherwise a negative weight makes its row invalid.
@@ -52,22 +52,22 @@ class Law(NamedTuple):
 #: field -> the keyword that sets it.
 KEYWORDS: dict[str, Keyword] = {
     field: hint.__metadata__[0]
-    for field, hint in get_type_hints(Law, include_extras=True).items()
+    for field, hint in get_type_hints(SamplingParams, include_extras=True).items()
     if hasattr(hint, "__metadata__")
 }
 #: The fields that may differ among rows.
 NUMBERS = {field: keyword for field, keyword in KEYWORDS.items() if isinstance(keyword, Numbers)}
 
 
-def fitted(law: Law, vocabulary: int, mask_id: int | None = None) -> Law:
-    """`law` in the form that kernels expect for rows of this length. It never draws `mask_id`, if that is below V."""
-    if law.exclude or mask_id is not None:
-        law = law._replace(exclude=_sorted_ids(law.exclude, vocabulary, mask_id))
-    if law.allowed is not None:
-        law = law._replace(allowed=_fitted_mask(law.allowed, vocabulary))
-    if type(law.top_k) is int and law.top_k >= vocabulary:
-        law = law._replace(top_k=0)
-    return law
+def for_vocabulary(params: SamplingParams, vocabulary: int, mask_id: int | None = None) -> SamplingParams:
+    """`params` as kernels expect them for rows of this length. They never draw `mask_id`."""
+    if params.exclude or mask_id is not None:
+        params = params._replace(exclude=_sorted_ids(params.exclude, vocabulary, mask_id))
+    if params.allowed is not None:
+        params = params._replace(allowed=_fitted_mask(params.allowed, vocabulary))
+    if type(params.top_k) is int and params.top_k >= vocabulary:
+        params = params._replace(top_k=0)
+    return params
 
 
 def check_mask_id(mask_id: int, vocabulary: int) -> None:

@@ -26,8 +26,8 @@ from mdm_kernels._core.kernels import (
     Selected,
     Window,
 )
-from mdm_kernels._core.law import Law, fitted
 from mdm_kernels._core.options import Settings
+from mdm_kernels._core.params import SamplingParams, for_vocabulary
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels._core.sources import Source
 
@@ -38,7 +38,7 @@ Namer = Callable[[int], str]
 """Names the row at a place, for an error."""
 
 
-def home(backend: Backend, device: torch.device) -> torch.device:
+def work_device(backend: Backend, device: torch.device) -> torch.device:
     """Where every tensor but the logits must be, for `backend` to serve `device`."""
     return devices.CPU if backend.runs_on_host else device
 
@@ -50,15 +50,15 @@ def random_words(backend: Backend, keys: RngKeys, purpose: Purpose, indices: Ten
     return backend.random_words(keys, purpose, indices.reshape(-1).contiguous()).view(*indices.shape, 4)
 
 
-class Drawer:
+class KernelRunner:
     """It is made once for an op, or once for a whole run, for logits with the vocabulary and device of `logits`."""
 
-    __slots__ = ("_bias", "_in_place", "_is_queued", "backend", "check", "law")
+    __slots__ = ("_bias", "_in_place", "_is_queued", "backend", "check", "params")
 
     def __init__(self, backend: Backend, settings: Settings, logits: Tensor, mask_id: int | None = None) -> None:
         vocabulary = logits.shape[-1]
         self.backend = backend
-        self.law = fitted(settings.law, vocabulary, mask_id)
+        self.params = for_vocabulary(settings.params, vocabulary, mask_id)
         self.check = settings.check
         self._bias = settings.bias
         if self._bias is not None:
@@ -76,9 +76,9 @@ class Drawer:
         """With `check`, an invalid row raises."""
         rows = self._with_bias(source)
         if self._reads_in_place(rows):
-            drawn = self.backend.draw(rows, self.law, keys, request)
+            drawn = self.backend.draw(rows, self.params, keys, request)
         else:
-            drawn = self.draw_unchecked(source, self.law, keys, request)
+            drawn = self.draw_unchecked(source, self.params, keys, request)
         if not drawn.all_valid and (self.check or self.backend.runs_on_host):
             places = sources.stored(source).places
             failed = drawn.tokens < 0 if places is None else (drawn.tokens < 0) & (places.view(-1) >= 0)
@@ -90,13 +90,13 @@ class Drawer:
         rows = self._with_bias(source)
         if not self._reads_in_place(rows) or (self.check and self._is_queued):
             return self.draw(source, keys, request).all_valid
-        all_valid = self.backend.reveal(rows, self.law, keys, request)
+        all_valid = self.backend.reveal(rows, self.params, keys, request)
         if not all_valid and not self._is_queued:
             self.draw(source, keys)  # Only now is it worth knowing which row was invalid.
         return all_valid
 
-    def draw_unchecked(self, source: Source, law: Law, keys: RngKeys, request: Request) -> Drawn:
-        return self._over_rows(source, request, lambda rows, part: self.backend.draw(rows, law, keys, part))
+    def draw_unchecked(self, source: Source, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
+        return self._over_rows(source, request, lambda rows, part: self.backend.draw(rows, params, keys, part))
 
     def _over_rows(self, source: Source, request: Request, draw: Callable[[Rows, Request], Drawn]) -> Drawn:
         """Run `draw` on the rows where they lie, or else on copies of them, a chunk at a time."""
@@ -104,7 +104,7 @@ class Drawer:
         if self._reads_in_place(source):
             return draw(source, request)
         rows = sources.stored(source)
-        device = home(self.backend, rows.values.device)
+        device = work_device(self.backend, rows.values.device)
         places = sources.places_of(rows, device)
         tokens = torch.full_like(places, -1)
         shape = (len(RowStats._fields), rows.size)
@@ -121,30 +121,32 @@ class Drawer:
             all_valid = all_valid and drawn.all_valid
         return Drawn(tokens, table, all_valid)
 
-    def weigh(self, rows: Rows, backward: Backward) -> Tensor:
-        """`Backend.weigh`, with the bias."""
+    def gradient(self, rows: Rows, backward: Backward) -> Tensor:
+        """`Backend.gradient`, with the bias."""
         source = self._with_bias(rows)
         if self._reads_in_place(source):
-            return self.backend.weigh(source, self.law, backward)
-        places = sources.places_of(rows, home(self.backend, rows.values.device))
+            return self.backend.gradient(source, self.params, backward)
+        places = sources.places_of(rows, work_device(self.backend, rows.values.device))
         weights = torch.zeros(rows.size, rows.values.shape[-1], dtype=rows.values.dtype, device=places.device)
         for entries in self._chunks(rows, places):
             own = Backward(*(part[..., entries] for part in backward))
-            chunk = self.backend.weigh(self._copy_of(source, entries, places), self.law, own)
+            chunk = self.backend.gradient(self._copy_of(source, entries, places), self.params, own)
             weights[entries] = chunk.to(weights.dtype)
         return weights
 
-    def by_class(self, source: Source, law: Law, keys: RngKeys, request: Request, classes: Classes) -> Tensor:
+    def by_class(
+        self, source: Source, params: SamplingParams, keys: RngKeys, request: Request, classes: Classes
+    ) -> Tensor:
         """`Backend.draw_by_class`, with the bias, for entries of which none is skipped."""
         source = self._with_bias(source)
         if self._reads_in_place(source):
-            return self.backend.draw_by_class(source, law, keys, request, classes)
+            return self.backend.draw_by_class(source, params, keys, request, classes)
         rows = sources.stored(source)
         places = sources.places_of(rows, classes.members.device)
         table = places.new_empty(len(ClassStats._fields), rows.size, classes.size, dtype=torch.float64)
         for entries in self._chunks(rows, places):
             copy = self._copy_of(source, entries, places)
-            table[:, entries] = self.backend.draw_by_class(copy, law, keys, request.take(entries), classes)
+            table[:, entries] = self.backend.draw_by_class(copy, params, keys, request.take(entries), classes)
         return table
 
     def _copy_of(self, source: Source, entries: Tensor, places: Tensor) -> Rows:
@@ -164,7 +166,7 @@ class Drawer:
         """One step of confidence decoding, for N >= 1 entries. It raises as `draw` does."""
         rows = self._with_bias(source)
         if self._reads_in_place(rows) and not (rule.counted >= 0 and rule.last):
-            selected = self.backend.select(rows, self.law, keys, request, rule, window, None)
+            selected = self.backend.select(rows, self.params, keys, request, rule, window, None)
         else:
             selected = self._select_from_exact_draws(source, keys, request, rule, window)
         if not selected.all_valid and (self.check or self.backend.runs_on_host):
@@ -175,30 +177,32 @@ class Drawer:
         self, source: Source, keys: RngKeys, request: Request, rule: Rule, window: Window
     ) -> Selected:
         rows = sources.stored(source)
-        places = sources.places_of(rows, home(self.backend, rows.values.device))
+        places = sources.places_of(rows, work_device(self.backend, rows.values.device))
         places = sources.candidates(places, window, request.canvas)
         source = sources.at_places(source, places)
         exact = Request(rule.scores, force_float64=True)
         if rule.counted < 0:
-            drawn = self.draw_unchecked(source, self.law, keys, exact)
+            drawn = self.draw_unchecked(source, self.params, keys, exact)
         else:
             exact = exact._replace(scores=Scores.RAW)
             drawn = self._over_rows(source, exact, functools.partial(self._draw_scored_as_llada, keys, rule))
         rescored = request.scores not in (Scores.NONE, rule.scores)
         first = Request(canvas=request.canvas) if rescored else request
-        selected = self.backend.select(rows, self.law, keys, first, rule._replace(counted=-1), window, drawn)
+        selected = self.backend.select(rows, self.params, keys, first, rule._replace(counted=-1), window, drawn)
         if rescored:
             revealed = torch.where(selected.outcomes == Outcome.REVEALED, places, -1)
-            self.draw_unchecked(sources.at_places(source, revealed), self.law, keys, request)
+            self.draw_unchecked(sources.at_places(source, revealed), self.params, keys, request)
         return selected
 
     def _draw_scored_as_llada(self, keys: RngKeys, rule: Rule, rows: Rows, request: Request) -> Drawn:
         """LLaDA's softmax has the counted id and lacks those that go last. Subtracting a likely EOS would cancel."""
-        drawn = self.backend.draw(rows, self.law, keys, TOKENS_ONLY)
+        drawn = self.backend.draw(rows, self.params, keys, TOKENS_ONLY)
         vocabulary = rows.values.shape[-1]
-        left_out = {*self.law.exclude} - {rule.counted} | {*rule.last}
-        law = self.law._replace(temperature=0.0, exclude=tuple(sorted(id_ for id_ in left_out if id_ < vocabulary)))
-        scored = self.backend.draw(rows, law, keys, request._replace(given=drawn.tokens))
+        left_out = {*self.params.exclude} - {rule.counted} | {*rule.last}
+        params = self.params._replace(
+            temperature=0.0, exclude=tuple(sorted(id_ for id_ in left_out if id_ < vocabulary))
+        )
+        scored = self.backend.draw(rows, params, keys, request._replace(given=drawn.tokens))
         stats = scored.stats
         stats.logprob.copy_(stats.given_logprob.nan_to_num(-math.inf, neginf=-math.inf))
         return drawn._replace(table=scored.table)
@@ -209,7 +213,7 @@ class Drawer:
 
     def exponentials(self, keys: RngKeys, places: Tensor, tokens: Tensor) -> Tensor:
         """The E, before any cap, that the Gumbel race gives to one token at each place."""
-        tokens = tokens.clamp(min=0) + self.law.first_token
+        tokens = tokens.clamp(min=0) + self.params.first_token
         lead = self._words(keys, Purpose.GUMBEL_LEAD, places, tokens // rng.TOKENS_PER_LEAD)
         tail = self._words(keys, Purpose.GUMBEL_TAIL, places, tokens)
         return rng.exponential(lead, tail, tokens)
@@ -224,8 +228,8 @@ class Drawer:
         if not len(failed):
             return
         rows = sources.stored(source)
-        entries = devices.upload(failed, home(self.backend, rows.values.device))
-        invalid.check_options(self.law, sources.places_of(rows, entries.device)[entries])
+        entries = devices.upload(failed, work_device(self.backend, rows.values.device))
+        invalid.check_options(self.params, sources.places_of(rows, entries.device)[entries])
         if uniforms is not None:
             invalid.check_uniforms(uniforms.view(-1)[entries])
         if self.check:
@@ -235,16 +239,16 @@ class Drawer:
         """Raise, saying what is wrong with the row of an entry that gave no token."""
         source = self._with_bias(source)
         rows = sources.stored(source)
-        entries = torch.tensor([entry], device=home(self.backend, rows.values.device))
+        entries = torch.tensor([entry], device=work_device(self.backend, rows.values.device))
         places = sources.places_of(rows, entries.device)[entries]
-        invalid.check_options(self.law, places)
+        invalid.check_options(self.params, places)
         if name is None:
-            noun = "weights" if self.law.weights else "logits"
+            noun = "weights" if self.params.weights else "logits"
             subject = f"{invalid.row_name(int(places), rows.values.shape[:-1])} of the {noun}"
         else:
             subject = name(int(places))
         if stages := sources.stages_of(source):
             subject = f"after {' and '.join(stage.name for stage in stages)}, {subject}"
         row = sources.read(source, entries)[0]
-        allowed = None if self.law.allowed is None else sources.is_allowed(self.law.allowed, places, len(row))[0]
-        raise ValueError(f"{subject} {invalid.cause(row, self.law, allowed)}")
+        allowed = None if self.params.allowed is None else sources.is_allowed(self.params.allowed, places, len(row))[0]
+        raise ValueError(f"{subject} {invalid.cause(row, self.params, allowed)}")

@@ -128,7 +128,7 @@ class Slope {
 };
 
 template <class Real>
-MDM_DEVICE void weigh_span(const Weighing& call, int64_t n, int from, int to) {
+MDM_DEVICE void gradient_span(const Gradient& call, int64_t n, int from, int to) {
   const Rows& rows = call.draw.rows;
   const Curve curve = call.curve(n);
   const Staging staging(rows.format);
@@ -158,32 +158,32 @@ MDM_DEVICE void weigh_span(const Weighing& call, int64_t n, int from, int to) {
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kWeighThreads, kWeighBlocks<Real>) weigh_kernel(const Weighing call, int span) {
+__global__ void __launch_bounds__(kWeighThreads, kWeighBlocks<Real>) gradient_kernel(const Gradient call, int span) {
   const int tiles = tiles_in(call.draw.rows.vocabulary), spans = (tiles + span - 1) / span;
   for (int64_t item = warp_in_grid(); item < call.draw.rows.size * spans; item += warps_in_grid()) {
     const int from = item % spans * span;
-    weigh_span<Real>(call, item / spans, from, min(from + span, tiles));
+    gradient_span<Real>(call, item / spans, from, min(from + span, tiles));
   }
 }
 
 namespace {
 
 template <class Real>
-void launch_weigh(const Queue& queue, const Weighing& call) {
+void launch_gradient(const Queue& queue, const Gradient& call) {
   const Rows& rows = call.draw.rows;
   const int64_t tiles = tiles_in(rows.vocabulary), warps = queue.multiprocessors * kWeighBlocks<Real> * kWeighWarps;
   const int64_t wanted = std::min<int64_t>(divide_up(rows.size * tiles, warps), kLongestWeighSpan);
   const int span = divide_up(tiles, divide_up(tiles, wanted));
   const int64_t blocks = divide_up(rows.size * divide_up(tiles, span), kWeighWarps);
   const Shape shape{blocks, kWeighThreads, kWeighBlocks<Real>, kWeighWarps * staging_bytes(rows.format)};
-  launch(queue, shape, weigh_kernel<Real>, call, span);
+  launch(queue, shape, gradient_kernel<Real>, call, span);
 }
 
 }  // namespace
 
-void run(const Queue& queue, const Weighing& call, char*) {
+void run(const Queue& queue, const Gradient& call, char*) {
   enter(queue);
-  (has_wide_values(call.draw.rows) ? launch_weigh<double> : launch_weigh<float>)(queue, call);
+  (has_wide_values(call.draw.rows) ? launch_gradient<double> : launch_gradient<float>)(queue, call);
 }
 
 }  // namespace mdm::cuda
