@@ -51,9 +51,9 @@ def test_ranks_that_differ_in_a_keyword_are_told_its_name(name):
     assert [key for key in first if first[key] != second[key]] == [name]
 
 
-def test_the_ops_take_every_field_of_the_law():
+def test_the_ops_take_every_field_of_the_params():
     arguments = {argument.name for argument in torch.ops.mdm_kernels.sample.default._schema.arguments}
-    assert {f"settings_law_{field}" for field in params.SamplingParams._fields} <= arguments
+    assert {f"settings_params_{field}" for field in params.SamplingParams._fields} <= arguments
 
 
 def test_each_struct_has_the_fields_of_its_record():
