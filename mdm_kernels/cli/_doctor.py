@@ -15,7 +15,7 @@ import mdm_kernels as mk
 from mdm_kernels import backends
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels._core.runner import home
+from mdm_kernels._core.runner import work_device
 from mdm_kernels.backends import _guard, _registry
 from mdm_kernels.backends._cases import Case
 from mdm_kernels.cli import _doctor_cases, _doctor_timings, _one_line, _values
@@ -42,14 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_stream(backend: str, device: torch.device) -> str | None:
     kernels = _registry.select(backend, device)
-    zero = torch.zeros(1, dtype=torch.int64, device=home(kernels, device))
+    zero = torch.zeros(1, dtype=torch.int64, device=work_device(kernels, device))
     words = kernels.random_words(RngKeys(0), Purpose(0), zero)
     return None if words.tolist() == _KNOWN_WORDS else "not Philox's published values"
 
 
 def _check_as_the_guard(backend: str, device: torch.device) -> str | None:
     kernels = _registry.select(backend, device)
-    return _guard.fault(kernels, home(kernels, device))
+    return _guard.fault(kernels, work_device(kernels, device))
 
 
 def _compare(case: Case, results: list[torch.Tensor], oracle: str) -> str | None:
