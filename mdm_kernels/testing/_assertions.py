@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels.testing._statistics import as_params, binomial_p, clumping_p, fit, least_draws
+from mdm_kernels.testing._statistics import as_probs, binomial_p, clumping_p, fit, least_draws
 
 
 def assert_law(samples: Tensor, probs: Tensor, *, false_alarm: float = 1e-6) -> None:
@@ -19,7 +19,7 @@ def assert_law(samples: Tensor, probs: Tensor, *, false_alarm: float = 1e-6) -> 
     also tested for repeats, by position and pair of positions, and by the range and the remainders of their ids.
 
     Args:
-        samples: integer ids of any shape for `probs` [V], or sequences [..., L] for a joint law with L dimensions.
+        samples: integer ids of any shape for `probs` [V], or sequences [..., L] for a joint `probs` of L dimensions.
         probs: weights at any scale.
         false_alarm: the chance that right samples fail. It is shared among exact tests, and G-tests over bins that are
             expected at least 25 times, which rely on the chi-square approximation.
@@ -30,16 +30,18 @@ def assert_law(samples: Tensor, probs: Tensor, *, false_alarm: float = 1e-6) -> 
     >>> assert_law(torch.tensor([0, 1] * 50), torch.tensor([0.5, 0.5, 0.0]))
     """
     __tracebackhide__ = True
-    law, false_alarm = as_params("probs", probs), checks.number("false_alarm", false_alarm, 0, 1, above=True)
+    probs = as_probs("probs", probs)
+    false_alarm = checks.number("false_alarm", false_alarm, 0, 1, above=True)
     draws = checks.integers("samples", torch.as_tensor(samples).cpu())
-    if law.dim() > 1 and draws.shape[-1:] != (law.dim(),):
-        raise ValueError(f"probs has {law.dim()} dimensions, so samples must be [..., {law.dim()}], got {draws.shape}")
+    shape, length = probs.shape, probs.dim()
+    if length > 1 and draws.shape[-1:] != (length,):
+        raise ValueError(f"probs has {length} dimensions, so samples must be [..., {length}], got {draws.shape}")
     if not draws.numel():
         raise ValueError("samples is empty, which would pass any test")
-    draws, shape = draws.reshape(-1, law.dim()), tuple(law.shape)
+    draws = draws.reshape(-1, length)
     inside = ((draws >= 0) & (draws < torch.tensor(shape))).all(1)
     flat = np.ravel_multi_index(tuple((draws * inside[:, None]).T.numpy()), shape)
-    chances = law.reshape(-1).numpy()
+    chances = probs.flatten().numpy()
     impossible = ~inside.numpy() | (chances[flat] == 0)
     if impossible.any():
         first = draws[int(impossible.argmax())].squeeze(0).tolist()
@@ -48,7 +50,8 @@ def assert_law(samples: Tensor, probs: Tensor, *, false_alarm: float = 1e-6) -> 
     for p_value, fault in _tests(counts, chances, shape):
         if p_value < false_alarm:
             raise AssertionError(
-                f"{len(draws):,} draws do not follow the law (p = {p_value:.2g}, limit {false_alarm:g}). {fault}"
+                f"{len(draws):,} draws do not follow the distribution (p = {p_value:.2g}, limit {false_alarm:g}). "
+                + fault
             )
     if len(draws) < (needed := least_draws(chances, false_alarm)):
         raise ValueError(

@@ -1,21 +1,21 @@
 """`audit`: test a sampling function from the outside, and say what is wrong with it."""
 
-import contextlib
 import itertools
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from rich.console import Console
+from rich.progress import track
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.limits import DTYPES
 from mdm_kernels.testing._probes import POWER, PROBES, Outcome
 from mdm_kernels.testing._statistics import scipy_stats
-from mdm_kernels.testing._subject import Broken, Impossible, Subject
+from mdm_kernels.testing._subject import Broken, Impossible, RowSampler, Subject
 
 _VOCAB_SIZES = (151_665, 262_144)  # Qwen's and Gemma's: an odd width, and a power of two.
 MAX_VOCAB_SIZE = 2**22
@@ -114,7 +114,7 @@ def audit(
 
     "support" has no false alarms. Each other probe gets a seventh of the rate, whichever are run, and splits it among
     its tests. Those are exact binomial tests, except the temperature test and the G-tests over bins that are expected
-    at least 25 times, which use their large-sample laws.
+    at least 25 times, which use their large-sample distributions.
 
     Args:
         fn: takes a tensor [rows, V], which it may overwrite, and returns one id for each row, as [rows] or [rows, 1].
@@ -134,62 +134,60 @@ def audit(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function from rows to ids, got {type(fn).__name__}")
-    checks.one_of("takes", takes, "probs", "logits")
-    names, budget, false_alarm, seed = checked_options(PROBES, probes, dtype, budget, false_alarm, seed)
+    names = chosen(PROBES, probes)
     vocab_sizes = _VOCAB_SIZES if vocab_size is None else _checked_sizes(vocab_size)
     if vocab_size is not None and "vocabulary" not in names:
         raise ValueError("vocab_size is for the probe 'vocabulary': add that to the probes")
+    subject = RowSampler(fn, takes, dtype, torch.device(device), budget, vocab_sizes)
+    report = run_probes(PROBES, names, subject, false_alarm, seed, progress)
+    if vocab_size is None and [one.probe for one in report.findings if not one.passed] == ["vocabulary"]:
+        hint = " If your rows are narrower, pass vocab_size (--vocab-size)."
+        findings = (one if one.passed else replace(one, message=one.message + hint) for one in report.findings)
+        return replace(report, findings=tuple(findings))
+    return report
 
-    subject = Subject(fn, takes == "logits", dtype, torch.device(device), budget, vocab_sizes)
-    start = time.perf_counter()
-    findings = list(findings_of(PROBES, names, subject, false_alarm, seed, progress))
-    if vocab_size is None and [one.probe for one in findings if not one.passed] == ["vocabulary"]:
-        findings = [one if one.passed else _with_narrower_hint(one) for one in findings]
-    return Report(tuple(findings), takes, false_alarm, budget, subject.draws, time.perf_counter() - start)
 
-
-def checked_options(
-    known: Iterable[str], probes: Iterable[str] | None, dtype: torch.dtype, budget: float, false_alarm: float, seed: int
-) -> tuple[list[str], float, float, int]:
-    if dtype not in DTYPES:
-        raise TypeError(f"dtype must be torch.float16, bfloat16, float32 or float64, got {dtype!r}")
+def chosen(known: Iterable[str], probes: Iterable[str] | None) -> list[str]:
     names = list(known) if probes is None else [probes] if isinstance(probes, str) else list(dict.fromkeys(probes))
     for name in names or [""]:
         checks.one_of("each of probes", name, *known)
-    budget = checks.number("budget", budget, 1e-3, 1e6)
-    false_alarm = checks.number("false_alarm", false_alarm, 1e-12, 0.5)
-    scipy_stats()  # A missing extra is the caller's error, and must not wait for the first probe.
-    return names, budget, false_alarm, checks.integer("seed", seed, 0)
+    return names
 
 
-def findings_of(
+def run_probes(
     probes: Mapping[str, Callable[[Any, float], Outcome]],
     names: list[str],
-    subject: Any,
+    subject: Subject,
     false_alarm: float,
     seed: int,
     progress: bool,
-) -> Iterator[Finding]:
+    *,
+    until_a_fault: bool = False,
+) -> Report:
+    """A probe's seed comes from its place in the table, so it does not depend on which others are run."""
+    false_alarm = checks.number("false_alarm", false_alarm, 1e-12, 0.5)
+    first_seed = checks.integer("seed", seed, 0) * _SEED_STRIDE
     limit = false_alarm / (len(probes) - 1)  # The first probe has no false alarms.
-    for name in _with_a_bar(names) if progress else names:
-        try:
-            with _seeded(subject.device, seed * _SEED_STRIDE + list(probes).index(name)), torch.no_grad():
-                outcome = probes[name](subject, limit)
-        except Impossible as error:
-            hint = " If it takes logits, audit it as such." if name == "support" and not subject.takes_logits else ""
-            yield Finding(name, False, f"{error}{hint}")
-        except Broken as error:
-            yield Finding(name, False, f"{str(error).rstrip('.')}. The audit stopped here.")
-            return
-        else:
-            yield _finding(name, outcome, limit)
-
-
-def _with_a_bar(names: list[str]) -> Iterable[str]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(names, "Probing", console=Console(stderr=True), transient=True)
+    scipy_stats()  # A missing extra is the caller's error, and must not wait for the first probe.
+    findings, start = [], time.perf_counter()
+    device = subject.device
+    on_cpu = device.type == "cpu"
+    accelerators = [] if on_cpu else range(torch.get_device_module(device).device_count())
+    with torch.random.fork_rng(accelerators, device_type="cuda" if on_cpu else device.type), torch.no_grad():
+        for name in track(names, "Probing", console=Console(stderr=True), transient=True) if progress else names:
+            (torch.default_generator if on_cpu else torch).manual_seed((first_seed + list(probes).index(name)) % 2**63)
+            try:
+                findings.append(_finding(name, probes[name](subject, limit), limit))
+            except Impossible as error:
+                hint = " If it takes logits, audit it as such." if (name, subject.takes) == ("support", "probs") else ""
+                findings.append(Finding(name, False, f"{error}{hint}"))
+            except Broken as error:
+                findings.append(Finding(name, False, f"{str(error).rstrip('.')}. The audit stopped here."))
+                break
+            if until_a_fault and not findings[-1].passed:
+                break
+    seconds = time.perf_counter() - start
+    return Report(tuple(findings), subject.takes, false_alarm, subject.budget, subject.draws, seconds)
 
 
 def _checked_sizes(vocab_size: Any) -> tuple[int, ...]:
@@ -200,22 +198,9 @@ def _checked_sizes(vocab_size: Any) -> tuple[int, ...]:
     return tuple(sorted({checks.integer("vocab_size", size, 2, MAX_VOCAB_SIZE) for size in given}))
 
 
-def _with_narrower_hint(finding: Finding) -> Finding:
-    return replace(finding, message=f"{finding.message} If your rows are narrower, pass vocab_size (--vocab-size).")
-
-
 def _finding(name: str, outcome: Outcome, limit: float) -> Finding:
     corrected = [(min(1.0, float(p_value) * len(outcome.tests)), fault) for p_value, fault in outcome.tests]
     faults = [fault for p_value, fault in corrected if p_value < limit]
     p_value = min((p_value for p_value, _ in corrected), default=None)
     # The first fault is the most specific one, and the later ones tend to follow from it.
     return Finding(name, not faults, faults[0] if faults else outcome.measured, p_value, outcome.sensitivity)
-
-
-@contextlib.contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    on_cpu = device.type == "cpu"
-    everyone = [] if on_cpu else range(torch.get_device_module(device).device_count())
-    with torch.random.fork_rng(everyone, device_type="cuda" if on_cpu else device.type):
-        (torch.default_generator if on_cpu else torch).manual_seed(seed % 2**63)
-        yield

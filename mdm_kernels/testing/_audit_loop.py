@@ -1,7 +1,6 @@
 """`audit_loop`: test a whole decoding loop, and tell its faults from the price of its method."""
 
 import math
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +13,13 @@ from torch import Tensor
 from mdm_kernels import generate
 from mdm_kernels._core import checks
 from mdm_kernels.samplers import Sampler
-from mdm_kernels.testing._audit import MAX_VOCAB_SIZE, Report, checked_options, findings_of
-from mdm_kernels.testing._loop import Loop
+from mdm_kernels.testing._audit import MAX_VOCAB_SIZE, Report, chosen, run_probes
+from mdm_kernels.testing._loop import CHAIN, Loop
 from mdm_kernels.testing._loop_probes import LOOP_PROBES
 from mdm_kernels.testing._oracles import Oracle
 from mdm_kernels.testing._statistics import scipy_stats
 
 MAX_LENGTH = 1024
-_CPU = torch.device("cpu")
 _REWRITES = "it changes tokens that it has revealed"
 
 
@@ -54,18 +52,17 @@ class LoopReport(Report):
     """A `Report` with the price of the loop's method, on `MarkovChain.counting()`."""
 
     kl: KL | None
-    """None if the loop has a fault, if it changes tokens that it has revealed, or without the probe "context"."""
+    """None if `calls` is, or if the loop changes tokens that it has revealed."""
     calls: float | None
-    """The mean number of model calls that a sequence took part in. None if the audit stopped before the chain."""
+    """The mean number of model calls for a sequence. None if the loop has a fault, or without the probe "context"."""
 
     def __str__(self) -> str:
-        verdict, _, rest = super().__str__().partition("\n")
-        price = [] if self.calls is None else [f"{self.calls:.1f} model calls for each sequence"]
+        if self.calls is None:
+            return super().__str__()
+        kl = f"no kl, as {_REWRITES}"
         if self.kl:
-            price.append(f"kl {self.kl.value:.2f} nats (95% interval {self.kl.low:.2f} to {self.kl.high:.2f})")
-        elif price and self.passed and "context" in (finding.probe for finding in self.findings):
-            price.append(f"no kl, as {_REWRITES}")
-        return "\n".join([verdict, f"Price: {', '.join(price)}.", rest] if price else [verdict, rest])
+            kl = f"kl {self.kl.value:.2f} nats (95% interval {self.kl.low:.2f} to {self.kl.high:.2f})"
+        return super().__str__().replace("\n", f"\nPrice: {self.calls:.1f} model calls for each sequence, {kl}.\n", 1)
 
 
 def audit_loop(
@@ -92,7 +89,7 @@ def audit_loop(
         length: the masks in a sequence, at most 1,024.
         budget: scales the number of sequences. float32's cap shows from 9.
         false_alarm: the chance that a sound loop fails.
-        probes: some of "noise", "batch", "padding", "confidence", "tail", "temperature", "frequency", "context" and
+        probes: some of "noise", "batch", "confidence", "tail", "temperature", "frequency", "padding", "context" and
             "float32". By default, all. "result" always runs.
         dtype, device: of the logits.
         seed: for PyTorch's default generator, whose state is put back afterwards.
@@ -104,41 +101,28 @@ def audit_loop(
     """
     if not callable(fn) and not isinstance(fn, Sampler):
         raise TypeError(f"fn must be a function of (denoiser, x, mask_id) or a Sampler, got {type(fn).__name__}")
-    wanted, budget, false_alarm, seed = checked_options(LOOP_PROBES, probes, dtype, budget, false_alarm, seed)
-    loop = Loop(
-        function=_as_function(fn) if isinstance(fn, Sampler) else fn,
-        dtype=dtype,
-        device=torch.device(device),
-        budget=budget,
-        length=checks.integer("length", length, 1, MAX_LENGTH),
-        vocab_size=checks.integer("vocab_size", vocab_size, 128, MAX_VOCAB_SIZE),
-    )
+    wanted = chosen(LOOP_PROBES, probes)
     names = [name for name in LOOP_PROBES if name in ("result", *wanted)]
-    # Draws that are wrong anyway can fail "padding" too, so the probes that name their fault run before it.
-    names.sort(key=lambda name: name in ("padding", "context", "float32"))
-    findings, start = [], time.perf_counter()
-    for finding in findings_of(LOOP_PROBES, names, loop, false_alarm, seed, progress):
-        findings.append(finding)
-        if not finding.passed:
-            break
-    chain = vars(loop).get("on_chain")
-    has_kl = findings[-1].passed and "context" in names and not np.isnan(loop.on_chain.kl).any()
-    kl = KL.of(loop.on_chain.kl) if has_kl else None
-    calls = float(chain.calls.mean()) if chain else None
-    return LoopReport(
-        tuple(findings), "logits", false_alarm, budget, loop.draws, time.perf_counter() - start, kl, calls
-    )
+    length = checks.integer("length", length, 1, MAX_LENGTH)
+    vocab_size = checks.integer("vocab_size", vocab_size, 128, MAX_VOCAB_SIZE)
+    function = _as_function(fn) if isinstance(fn, Sampler) else fn
+    loop = Loop(function, "logits", dtype, torch.device(device), budget, length, vocab_size)
+    report = run_probes(LOOP_PROBES, names, loop, false_alarm, seed, progress, until_a_fault=True)
+    if not report or "context" not in names:
+        return LoopReport(**vars(report), kl=None, calls=None)
+    kl = None if loop.rewrites else KL.of(loop.on_chain.kl)
+    return LoopReport(**vars(report), kl=kl, calls=float(loop.on_chain.calls.mean()))
 
 
 def why_no_kl(sampler: Sampler, **options: Any) -> str | None:
     """None if `generate`'s `logprobs` give this sampler's `KL`, and otherwise the reason. It tries the sampler out."""
-    function = _as_function(sampler, **options)
-    report = audit_loop(function, probes=["confidence"], budget=0.125, false_alarm=1e-6)
-    if not report.passed:
+    loop = Loop(_as_function(sampler, **options), "logits", torch.float32, torch.device("cpu"), budget=0.125)
+    report = run_probes(LOOP_PROBES, ["result", "confidence"], loop, 1e-6, 0, progress=False)
+    if not report:
         return report.findings[-1].message
-    loop = Loop(function, torch.float32, _CPU, budget=0.01, length=32, vocab_size=128)
     with torch.random.fork_rng([]):
-        return f"{_REWRITES.capitalize()}." if np.isnan(loop.on_chain.kl).any() else None
+        loop.sample(CHAIN, 160)  # Some samplers change a token only when its context has changed.
+    return f"{_REWRITES.capitalize()}." if loop.rewrites else None
 
 
 def measure_kl(

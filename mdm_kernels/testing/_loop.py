@@ -7,7 +7,7 @@ mask when its sequence was last shown must have been drawn from that call's row.
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,8 +19,9 @@ from torch.nn.functional import pad
 
 from mdm_kernels.testing._oracles import MarkovChain, as_output, without_padding
 from mdm_kernels.testing._probes import zipf
-from mdm_kernels.testing._subject import Broken, ids_from
+from mdm_kernels.testing._subject import Broken, Subject, ids_from
 
+CHAIN = MarkovChain.counting()
 PROMPT = 2
 SPECIAL = 2  # The marker and the mask are the last ids.
 _BATCH = 64
@@ -42,10 +43,9 @@ class Reveals(NamedTuple):
     steps: NDArray[np.int64]
     """Equal for tokens that came from one call."""
     scores: NDArray[np.float64]
-    """On the chain, the token's probability less its mean. Unlike its logarithm, that is soon normal in a sum."""
-    variances: NDArray[np.float64]
+    """The token's probability less its mean. Unlike its logarithm, that is soon normal in a sum."""
     kl: NDArray[np.float64]
-    """[runs, sequences]. NaN where a token was changed again."""
+    """[runs, sequences], on the chain."""
     calls: NDArray[np.int64]
     """[runs, sequences]."""
 
@@ -83,16 +83,13 @@ class _Denoiser:
 
 
 @dataclass
-class Loop:
-    function: Callable[[Any, Tensor, int], Any]
-    dtype: torch.dtype
-    device: torch.device
-    budget: float
-    length: int
-    vocab_size: int
-    draws: int = 0
+class Loop(Subject):
+    length: int = 32
+    vocab_size: int = 128
     steps: float = 0.0
     """The calls that a sequence takes part in, once `try_out` has run."""
+    rewrites: bool = False
+    """Whether a run has changed a token that it had revealed."""
     _share: float = 1.0
 
     def try_out(self) -> None:
@@ -108,18 +105,22 @@ class Loop:
 
     @functools.cached_property
     def on_chain(self) -> Reveals:
-        return self.sample(MarkovChain.counting(), 2048)
+        return self.sample(CHAIN, 2048)
+
+    @property
+    def zipf_row(self) -> Tensor:
+        return zipf(self.vocab_size - SPECIAL).log().to(self.dtype)
 
     @functools.cached_property
     def on_zipf(self) -> tuple[Reveals, NDArray[np.int64], NDArray[np.float64]]:
         """With one row at every position: also how often each token came, and its probability."""
-        row = zipf(len(self.flat_row)).log().to(self.dtype)
+        row = self.zipf_row
         reveals = self.sample(row, 1024)
         return reveals, np.bincount(reveals.tokens.ravel(), minlength=len(row)), row.double().softmax(0).numpy()
 
     def sample(self, rows: MarkovChain | Tensor, count: int, batch: int = _BATCH, padding: int = 0) -> Reveals:
         """The budget's share of `count` sequences, in at least two runs."""
-        count = max(4, math.ceil(count * self.budget * self._share))
+        count = max(4, self.scaled(count * self._share))
         batch = min(batch, math.ceil(count / 2))
         return self.runs(rows, math.ceil(count / batch), batch, padding)
 
@@ -129,8 +130,7 @@ class Loop:
 
     def _run(self, rows: MarkovChain | Tensor, batch: int, padding: int) -> tuple[Reveals, int]:
         """One call of the function, and the number of calls that it made of the denoiser."""
-        possible = rows.mask_id if isinstance(rows, MarkovChain) else len(rows)
-        mask_id = max(self.vocab_size, possible + SPECIAL) - 1
+        mask_id = max(self.vocab_size, _width(rows) + SPECIAL) - 1
         x = torch.full((batch, PROMPT + self.length), mask_id)
         x[:, 0] = mask_id - 1
         x[:, 1] = torch.arange(batch)
@@ -157,6 +157,7 @@ class Loop:
             raise Broken(
                 "It filled in masks of a sequence that it had not yet shown, with its prompt, to the denoiser."
             )
+        self.rewrites |= not np.array_equal(reveals.tokens, tokens)
         self.draws += tokens.numel()
         return reveals, len(denoiser.shown)
 
@@ -181,13 +182,12 @@ def _follow(
     shown: list[Tensor], result: Tensor, mask_id: int, rows: MarkovChain | Tensor, dtype: torch.dtype
 ) -> Reveals:
     """One run's reveals. A token's step is -1 if no call came before it."""
-    chain = rows if isinstance(rows, MarkovChain) else None
-    possible = len(rows) if isinstance(rows, Tensor) else rows.mask_id
+    possible = _width(rows)
     state = torch.full_like(result, mask_id)
     tokens = state.clone()
     steps = torch.zeros_like(result)
     last_step = torch.full((len(result),), -1)
-    logs = torch.zeros(*result.shape, chain.mask_id if chain else 1, dtype=torch.float64)
+    logits = rows if isinstance(rows, Tensor) else torch.zeros(*result.shape, possible, dtype=torch.float64)
     for step, (numbers, after) in enumerate(_states(shown, result, mask_id)):
         if len(wrong := after[(after != mask_id) & ((after < 0) | (after >= possible))]):
             raise Broken(f"It wrote id {int(wrong[0]):,}, to which the denoiser gave no probability.")
@@ -195,21 +195,21 @@ def _follow(
         sequence = numbers[row]
         tokens[sequence, position] = after[row, position]
         steps[sequence, position] = last_step[sequence]
-        if chain and len(row):
-            logs[sequence, position] = chain(state[numbers].clamp(max=possible))[row, position, :-1]
+        if rows is CHAIN and len(row):
+            logits[sequence, position] = CHAIN(state[numbers].clamp(max=possible))[row, position, :-1]
         state[numbers] = after
         last_step[numbers] = step
-    drawn = tokens[..., None].clamp(max=logs.shape[-1] - 1)
-    probs = logs.to(dtype).double().softmax(-1)
-    centred = probs - (probs**2).sum(-1, keepdim=True)
-    kl = logs.gather(2, drawn).sum((1, 2)) - (chain.log_prob(result) if chain else 0)
-    calls = sum(torch.isin(torch.arange(len(result)), states[:, 1]).long() for states in shown)
-    parts = (
-        tokens,
-        steps,
-        centred.gather(2, drawn)[..., 0],
-        (probs * centred**2).sum(-1),
-        kl.masked_fill((tokens != result).any(1), math.nan),
-        calls,
-    )
-    return Reveals(*map(np.asarray, parts))
+
+    def of_tokens(values: Tensor) -> Tensor:
+        return values.expand(*tokens.shape, -1).gather(2, tokens[..., None])[..., 0]
+
+    probs = logits.to(dtype).double().softmax(-1)
+    scores = of_tokens(probs) - (probs**2).sum(-1)
+    kl = of_tokens(logits).sum(1) - CHAIN.log_prob(result) if rows is CHAIN else 0
+    calls = sum(torch.isin(torch.arange(len(result)), states[:, 1]) for states in shown)
+    return Reveals(*map(np.asarray, (tokens, steps, scores, kl, calls)))
+
+
+def _width(rows: MarkovChain | Tensor) -> int:
+    """The number of ids that have a probability."""
+    return len(rows) if isinstance(rows, Tensor) else rows.mask_id

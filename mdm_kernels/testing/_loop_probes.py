@@ -1,4 +1,4 @@
-"""The probes of a whole loop. Each can be misled by the faults that those which run before it find."""
+"""The probes of a whole loop. They run in the order of their table, from the most specific fault to the least."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mdm_kernels.testing._loop import PROMPT, Loop, Reveals
-from mdm_kernels.testing._oracles import MarkovChain
+from mdm_kernels.testing._loop import CHAIN, PROMPT, Loop, Reveals
 from mdm_kernels.testing._probes import Outcome, Rare, fit_test, temperature_test
 from mdm_kernels.testing._statistics import differ, fit, scipy_stats
 
@@ -63,20 +62,16 @@ def noise(loop: Loop, limit: float) -> Outcome:
 
 
 def batch(loop: Loop, limit: float) -> Outcome:
-    return _compared(loop, loop.sample(MarkovChain.counting(), 64, batch=1), "the batch", "alone")
-
-
-def padding(loop: Loop, limit: float) -> Outcome:
-    return _compared(loop, loop.sample(MarkovChain.counting(), 512, padding=_PADDING), "padding", "padded")
+    return _compared(loop.on_chain, loop.sample(CHAIN, 64, batch=1), "the batch", "alone")
 
 
 def confidence(loop: Loop, limit: float) -> Outcome:
     """The last step keeps whatever it draws. With one row everywhere, the others differ from it only if they choose."""
-    (tokens, steps, *_), _, law = loop.on_zipf
+    (tokens, steps, *_), _, probs = loop.on_zipf
     is_last = steps == steps.max(-1, keepdims=True)
     if is_last.all():
         return Outcome([], "It reveals everything in one step.")
-    early, last = law[tokens[~is_last]], law[tokens[is_last]]
+    early, last = probs[tokens[~is_last]], probs[tokens[is_last]]
     cause = "It keeps only its confident draws" if early.mean() > last.mean() else "It keeps its unlikely draws first"
     fault = (
         f"{cause}, or its temperature changes: from equal rows, the tokens of its last step had a mean probability of "
@@ -87,24 +82,24 @@ def confidence(loop: Loop, limit: float) -> Outcome:
 
 def tail(loop: Loop, limit: float) -> Outcome:
     """A low temperature also empties the tail, so the loss must be too large for the temperature that fits best."""
-    _, counts, law = loop.on_zipf
-    is_lost = law < law[counts > 0].min()
-    lost = min(law[is_lost].sum(), temperature_test(counts, law, limit).tempered[is_lost].sum())
+    _, counts, probs = loop.on_zipf
+    is_lost = probs < probs[counts > 0].min()
+    lost = min(probs[is_lost].sum(), temperature_test(counts, probs, limit).tempered[is_lost].sum())
     fault = (
         f"It cuts the tail, as top-k, top-p and min-p do: it never drew the {is_lost.sum():,} least likely of "
-        f"{len(law):,} tokens, which hold {law[is_lost].sum():.1%} of the probability."
+        f"{len(probs):,} tokens, which hold {probs[is_lost].sum():.1%} of the probability."
     )
-    visible = f"a cut of {max(1 - limit ** (1 / counts.sum()), law.min()):.2%} of the probability"
+    visible = f"a cut of {max(1 - limit ** (1 / counts.sum()), probs.min()):.2%} of the probability"
     return Outcome([((1 - lost) ** counts.sum(), fault)], "It reaches the least likely tokens.", visible)
 
 
 def temperature(loop: Loop, limit: float) -> Outcome:
     """Frequencies that no temperature explains are left to the next probe."""
-    _, counts, law = loop.on_zipf
-    found = temperature_test(counts, law, limit)
-    if counts[law.argmax()] == counts.sum():
+    _, counts, probs = loop.on_zipf
+    found = temperature_test(counts, probs, limit)
+    if counts[probs.argmax()] == counts.sum():
         fault = "It always takes the likeliest token: its temperature is near 0, or a filter keeps no other."
-        return Outcome([(law.max() ** counts.sum(), fault)], "")
+        return Outcome([(probs.max() ** counts.sum(), fault)], "")
     if fit(counts, found.tempered).p_value < limit:
         return Outcome([], "No other temperature explains its draws.")
     return Outcome([found.test], f"It draws at a temperature of {found.temperature:.3f}.", found.visible)
@@ -114,14 +109,25 @@ def frequency(loop: Loop, limit: float) -> Outcome:
     return Outcome([fit_test(*loop.on_zipf[1:])], "Each token comes as often as it should.")
 
 
+def padding(loop: Loop, limit: float) -> Outcome:
+    """The comparison has one row at every position, so that it cannot matter which of them is revealed first.
+
+    On the chain it would. Many of its positions tie, and `torch.topk` breaks a tie by the width of its input.
+    """
+    outcome = _compared(loop.on_zipf[0], loop.sample(loop.zipf_row, 512, padding=_PADDING), "padding", "padded")
+    if _score_p(loop.on_chain) > limit:  # Only the chain shows a mix-up of positions, and only if all else is right.
+        fault = "Padded, its tokens do not follow their rows, as when it reads the logits of another position."
+        outcome.tests.append((_score_p(loop.sample(CHAIN, 128, padding=_PADDING)), fault))
+    return outcome
+
+
 def context(loop: Loop, limit: float) -> Outcome:
     """Rows that change with each reveal."""
-    mean, variance = _mean_score(loop.on_chain)
     cause = "likely. Noise is reused between steps, it keeps draws above a threshold"
-    if mean < 0:
+    if loop.on_chain.scores.sum() < 0:
         cause = "unlikely. It reads stale logits or those of another position or sequence"
     fault = f"Where rows depend on the context, its tokens are too {cause}, or it edits the logits."
-    return Outcome([(_normal_p(mean, variance), fault)], "Each token follows the row of the last call before it.")
+    return Outcome([(_score_p(loop.on_chain), fault)], "Each token follows the row of the last call before it.")
 
 
 def float32(loop: Loop, limit: float) -> Outcome:
@@ -138,7 +144,7 @@ def float32(loop: Loop, limit: float) -> Outcome:
     weights = torch.full((1 + _WIDE,), chance, dtype=torch.float64)
     weights[0] = 1 - _WIDE * chance
     row = weights.log().to(loop.dtype)
-    tokens = loop.runs(row, math.ceil(sequences * loop.budget / _WIDE_BATCH), _WIDE_BATCH).tokens
+    tokens = loop.runs(row, loop.scaled(sequences / _WIDE_BATCH), _WIDE_BATCH).tokens
     rare = Rare(tokens.size, np.bincount(tokens.ravel())[1:], float(row.double().softmax(0)[1:].sum()))
     measured = f"A tail of tokens of probability {chance:.1e} was drawn {rare}."
     cause = " Gumbel noise in float32 is capped at 16.6, which loses such tokens." if rare.too_few else ""
@@ -147,29 +153,30 @@ def float32(loop: Loop, limit: float) -> Outcome:
 
 LOOP_PROBES: dict[str, Callable[[Loop, float], Outcome]] = {
     probe.__name__: probe
-    for probe in (result, noise, batch, padding, confidence, tail, temperature, frequency, context, float32)
+    for probe in (result, noise, batch, confidence, tail, temperature, frequency, padding, context, float32)
 }
 
 
-def _compared(loop: Loop, other: Reveals, what: str, how: str) -> Outcome:
-    """The distribution of a sequence changes if its tokens' does, or if others are revealed together."""
-    usual, changed = ((np.diff(np.sort(one.steps)) > 0).sum(-1).ravel() + 1 for one in (loop.on_chain, other))
-    mean, variance = _mean_score(other)
-    usual_mean, usual_variance = _mean_score(loop.on_chain)
+def _compared(usual: Reveals, other: Reveals, what: str, how: str) -> Outcome:
+    """The distribution of a sequence changes if its tokens' does, or if others are revealed together.
+
+    It takes each sequence as one sample, and so holds whether or not the draws follow their rows.
+    """
+    usual_steps, steps = ((np.diff(np.sort(one.steps)) > 0).sum(-1).ravel() + 1 for one in (usual, other))
+    usual_scores, scores = (one.scores.mean(-1).ravel() for one in (usual, other))
+    change = scores.mean() - usual_scores.mean()
+    variance = np.append(usual_scores, scores).var() * (1 / len(usual_scores) + 1 / len(scores))
     fault = f"Its distribution changes with {what}: {how}, a sequence"
     tests = [
-        (differ(usual, changed), f"{fault} is revealed in {changed.mean():.1f} steps, not {usual.mean():.1f}."),
-        (
-            _normal_p(mean - usual_mean, variance + usual_variance),
-            f"{fault} gets tokens whose mean probability differs by {mean - usual_mean:+.3f}.",
-        ),
+        (differ(usual_steps, steps), f"{fault} is revealed in {steps.mean():.1f} steps, not {usual_steps.mean():.1f}."),
+        (_normal_p(change, variance), f"{fault} gets tokens whose mean probability differs by {change:+.3f}."),
     ]
-    return Outcome(tests, f"{len(changed):,} sequences, {how}, are like those of a plain batch.")
+    return Outcome(tests, f"{len(steps):,} sequences, {how}, are like those of a plain batch.")
 
 
-def _mean_score(reveals: Reveals) -> tuple[float, float]:
-    """With its variance. The scores of a sound loop are a martingale, whatever its order."""
-    return reveals.scores.mean(), reveals.variances.mean() / reveals.scores.size
+def _score_p(reveals: Reveals) -> float:
+    """The scores of a sound loop are a martingale, whatever its order."""
+    return _normal_p(reveals.scores.sum(), (reveals.scores**2).sum())
 
 
 def _normal_p(value: float, variance: float) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mdm_kernels._core import checks
-from mdm_kernels.testing._statistics import as_params
+from mdm_kernels.testing._statistics import as_probs
 
 _MOST_CONTEXTS = 2**26
 
@@ -94,9 +94,9 @@ class MarkovChain(Oracle):
     """
 
     def __init__(self, transitions: Any, start: Any = None) -> None:
-        weights = as_params("transitions", transitions)
+        weights = as_probs("transitions", transitions)
         self.mask_id = len(weights)
-        self.start = as_params("start", torch.ones(self.mask_id) if start is None else start)
+        self.start = as_probs("start", torch.ones(self.mask_id) if start is None else start)
         if weights.shape != (self.mask_id,) * 2 or self.start.shape != (self.mask_id,) or not weights.sum(1).all():
             raise ValueError("transitions must be [K, K] with some weight in each row, and start must be [K]")
         self.transitions = weights / weights.sum(1, keepdim=True)
@@ -199,7 +199,7 @@ class IdealDenoiser(Oracle):
     """
 
     def __init__(self, joint: Tensor) -> None:
-        self.joint = as_params("joint", joint)
+        self.joint = as_probs("joint", joint)
         if len(set(self.joint.shape)) != 1:
             raise ValueError(f"joint must have shape [K] * L, got {list(self.joint.shape)}")
         self.mask_id, self.length = len(self.joint), self.joint.dim()

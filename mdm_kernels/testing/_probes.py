@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mdm_kernels._extras import require
 from mdm_kernels.testing._statistics import binomial_p, fit, scipy_stats
-from mdm_kernels.testing._subject import Impossible, Subject
+from mdm_kernels.testing._subject import Impossible, RowSampler
 
 POWER = 0.9  # A bias counts as visible when it is caught with this chance.
 _WIDE = 50_257
@@ -28,8 +28,8 @@ class Outcome(NamedTuple):
     sensitivity: str | None = None
 
 
-def support(subject: Subject, limit: float) -> Outcome:
-    """One-hot rows and rows with gaps. `Subject.calls` itself refuses an id of probability zero."""
+def support(subject: RowSampler, limit: float) -> Outcome:
+    """One-hot rows and rows with gaps. `RowSampler.calls` itself refuses an id of probability zero."""
     generator, before = torch.Generator().manual_seed(0), subject.draws
     for rows, size, calls in ((64, 2, 8), (4096, 33, 8), (512, 1025, 8), (16, _WIDE, 32)):
         weights = torch.rand(rows, size, dtype=torch.float64, generator=generator)
@@ -45,21 +45,21 @@ def support(subject: Subject, limit: float) -> Outcome:
     return Outcome([], f"None of {draws:,} draws had probability zero.", f"such draws at a rate of {leak:.1g}")
 
 
-def bulk(subject: Subject, limit: float) -> Outcome:
-    """Zipf laws: a narrow one for temperature and many small errors, and a wide one for truncation."""
-    counts, law = subject.counts(zipf(128), 2**18, _SHIFT)
-    wide_counts, wide_params = subject.counts(zipf(_WIDE), 2**11, _SHIFT)
-    found = temperature_test(counts, law, limit / 3)
-    tests = [found.test, fit_test(counts, law), fit_test(wide_counts, wide_params)]
+def bulk(subject: RowSampler, limit: float) -> Outcome:
+    """Zipf distributions: a narrow one for temperature and many small errors, and a wide one for truncation."""
+    counts, probs = subject.counts(zipf(128), 2**18, _SHIFT)
+    wide_counts, wide_probs = subject.counts(zipf(_WIDE), 2**11, _SHIFT)
+    found = temperature_test(counts, probs, limit / 3)
+    tests = [found.test, fit_test(counts, probs), fit_test(wide_counts, wide_probs)]
     tests.sort(key=lambda test: test[0])  # Temperature gets the blame only where it explains more than the others.
     return Outcome(tests, f"The frequencies fit, with a temperature of {found.temperature:.3f}.", found.visible)
 
 
-def rounding(subject: Subject, limit: float) -> Outcome:
+def rounding(subject: RowSampler, limit: float) -> Outcome:
     """Six probabilities a hair either side of a midpoint between bfloat16 numbers, so that rounding parts them."""
     near = (1 + torch.tensor([1.03, 0.97] * 3, dtype=torch.float64) * 2**-8) / 8
-    counts, law = subject.counts(torch.cat([near, 1 - near.sum(0, keepdim=True)]), 6 * 2**20)
-    above, trials, share = int(counts[:6:2].sum()), int(counts[:6].sum()), law[:6:2].sum() / law[:6].sum()
+    counts, probs = subject.counts(torch.cat([near, 1 - near.sum(0, keepdim=True)]), 6 * 2**20)
+    above, trials, share = int(counts[:6:2].sum()), int(counts[:6].sum()), probs[:6:2].sum() / probs[:6].sum()
     error = above / max(trials * share, 1e-300) - 1
     fault = (
         f"Of nearly equal probabilities, those that bfloat16 rounds up are drawn {abs(error):.2%} too "
@@ -70,19 +70,19 @@ def rounding(subject: Subject, limit: float) -> Outcome:
     return Outcome([(float(binomial_p(above, trials, share)), fault)], measured, f"an error of {visible:.2%}")
 
 
-def tail(subject: Subject, limit: float) -> Outcome:
+def tail(subject: RowSampler, limit: float) -> Outcome:
     """A likely token, then many that are each under half a float32 step, which a running sum near 1 drops."""
     weights = torch.full((_WIDE,), 0.95 * 2**-25, dtype=torch.float64)
     weights[0] = 1
-    counts, law = subject.counts(weights, 2**14)
-    rare = Rare(int(counts.sum()), counts[1:], float(law[1:].sum()), first_id=1)
-    measured = f"A tail of {_WIDE - 1:,} tokens of probability {law[1]:.1e} each was drawn {rare}."
+    counts, probs = subject.counts(weights, 2**14)
+    rare = Rare(int(counts.sum()), counts[1:], float(probs[1:].sum()), first_id=1)
+    measured = f"A tail of {_WIDE - 1:,} tokens of probability {probs[1]:.1e} each was drawn {rare}."
     causes = " A float32 running sum, float32 Gumbel noise and filters such as top-p all lose the tail."
     tests = [(rare.p_value, measured + causes * rare.too_few), rare.evenness()]
     return Outcome(tests, measured, f"a tail with {rare.visible(limit / len(tests))} of its mass")
 
 
-def ancestral(subject: Subject, limit: float) -> Outcome:
+def ancestral(subject: RowSampler, limit: float) -> Outcome:
     """The first of 2,048 steps, with "stay masked" last. A flat, wide row is the one that a cap hurts most.
 
     float32 noise differs from exact noise once in 2^24 numbers, so no probe can show it in far fewer than 2^31.
@@ -91,8 +91,8 @@ def ancestral(subject: Subject, limit: float) -> Outcome:
     for size, draws in ((_WIDE, 21 * _STEPS), (3, 2**21)):
         weights = torch.ones(size + 1, dtype=torch.float64)
         weights[-1] = size * (_STEPS - 1)
-        counts, law = subject.counts(weights, draws)
-        steps.append(Rare(int(counts.sum()), counts[:-1], float(law[:-1].sum())))
+        counts, probs = subject.counts(weights, draws)
+        steps.append(Rare(int(counts.sum()), counts[:-1], float(probs[:-1].sum())))
     wide, narrow = steps
     told = [f"With {len(one.counts):,} equal tokens, the first of {_STEPS:,} steps unmasked {one}." for one in steps]
     cause = (
@@ -104,43 +104,43 @@ def ancestral(subject: Subject, limit: float) -> Outcome:
     return Outcome(tests, " ".join(told), f"{visible[0]} of the right rate ({visible[1]} with 3 tokens)")
 
 
-def rows(subject: Subject, limit: float) -> Outcome:
+def rows(subject: RowSampler, limit: float) -> Outcome:
     return _independence(subject, limit, "row", "call")
 
 
-def calls(subject: Subject, limit: float) -> Outcome:
+def calls(subject: RowSampler, limit: float) -> Outcome:
     return _independence(subject, limit, "call", "row")
 
 
-def vocabulary(subject: Subject, limit: float) -> Outcome:
+def vocabulary(subject: RowSampler, limit: float) -> Outcome:
     """Rows as wide as the user's. Ids kept in too few bits, rows cut short and noise that repeats all show here."""
     tests, visible = [], []
     for size in subject.vocab_sizes:
         _reach_landmarks(subject, size)
-        counts, law = subject.counts(torch.ones(size, dtype=torch.float64), 2**9)
+        counts, probs = subject.counts(torch.ones(size, dtype=torch.float64), 2**9)
         half = size // 2
-        upper = Rare(int(counts.sum()), counts[half:], float(law[half:].sum()), first_id=half)
+        upper = Rare(int(counts.sum()), counts[half:], float(probs[half:].sum()), first_id=half)
         uneven = f"Of {size:,} equal tokens, those from id {half:,} up were drawn {upper}."
         causes = " Noise that repeats along a row does this, and so does a sum that stops early."
         tests.append((upper.p_value, uneven + causes * upper.too_few))
-        tests.append((fit(counts, law).p_value, f"Of {size:,} equal tokens, some ranges of ids are favoured."))
+        tests.append((fit(counts, probs).p_value, f"Of {size:,} equal tokens, some ranges of ids are favoured."))
         visible.append(upper.visible(limit / (2 * len(subject.vocab_sizes))))
     sizes = " and ".join(f"{size:,}" for size in subject.vocab_sizes)
     measured = f"On rows of {sizes} tokens, it reached every id that was tried, and drew evenly."
     return Outcome(tests, measured, f"a row's upper half with {visible[-1]} of its mass")
 
 
-PROBES: dict[str, Callable[[Subject, float], Outcome]] = {
+PROBES: dict[str, Callable[[RowSampler, float], Outcome]] = {
     probe.__name__: probe for probe in (support, bulk, rounding, tail, ancestral, rows, calls, vocabulary)
 }
 
 
-def _reach_landmarks(subject: Subject, size: int) -> None:
+def _reach_landmarks(subject: RowSampler, size: int) -> None:
     """One-hot rows at the ends, either side of each power of two, and at a few other ids. No budget thins them."""
     edges = {2**bits - below for bits in range(7, size.bit_length()) for below in (0, 1)}
     others = torch.randint(size, (8,), generator=torch.Generator().manual_seed(0)).tolist()
     landmarks = torch.tensor(sorted({0, size - 1, *edges, *others} - {size}))
-    anything = torch.ones(size)  # As the law, so that the message can be this one's, which says what was due.
+    anything = torch.ones(size)  # As the weights, so that the message can be this one's, which says what was due.
     for due in landmarks.split(subject.rows_per_call(size)):
         due = due.expand(max(2, len(due)))  # A lone row would trip a sampler that squeezes its result.
         weights = torch.zeros(len(due), size, dtype=torch.float64).scatter_(1, due[:, None], 1)
@@ -150,12 +150,12 @@ def _reach_landmarks(subject: Subject, size: int) -> None:
                 raise Impossible(f"On a row of {size:,} tokens where only id {wanted:,} is possible, it drew {got:,}.")
 
 
-def _independence(subject: Subject, limit: float, unit: str, repeat: str) -> Outcome:
+def _independence(subject: RowSampler, limit: float, unit: str, repeat: str) -> Outcome:
     """Equal flat rows give equal tokens only if they share noise. Every pair of rows, or of calls, is compared."""
     size, classes = 2048, 4
-    values, law = subject.encode(torch.ones(size, dtype=torch.float64))
+    values, probs = subject.encode(torch.ones(size, dtype=torch.float64))
     count = min(max(subject.scaled(64), 16), 1024)
-    table = np.stack(list(subject.calls(values.expand(512, -1), law, count)))
+    table = np.stack(list(subject.calls(values.expand(512, -1), probs, count)))
     # Copies along the other axis are the other probe's finding, and would multiply chance matches here.
     table = np.unique(table if unit == "row" else table.T, axis=0).T
     units, repeats = table.shape
@@ -164,7 +164,7 @@ def _independence(subject: Subject, limit: float, unit: str, repeat: str) -> Out
     pairs, binom = units * (units - 1) // 2, scipy_stats().binom
     coarse = table[: units // 2 * 2] * classes // size
     neighbours = np.bincount((coarse[::2] * classes + coarse[1::2]).ravel(), minlength=classes**2)
-    flat = fit(np.bincount(table.ravel(), minlength=size), law.numpy())
+    flat = fit(np.bincount(table.ravel(), minlength=size), probs.numpy())
     tests = [
         (
             pairs * binom.sf(matches.max() - 1, repeats, 1 / size),
@@ -237,11 +237,11 @@ class Temperature(NamedTuple):
     visible: str
 
 
-def temperature_test(counts: NDArray[np.int64], law: NDArray[np.float64], limit: float) -> Temperature:
+def temperature_test(counts: NDArray[np.int64], probs: NDArray[np.float64], limit: float) -> Temperature:
     """The score test, which is the most powerful one for a small error."""
-    logs, draws, normal = np.log(law), counts.sum(), scipy_stats().norm
-    centred = logs - law @ logs
-    error = math.sqrt(law @ centred**2 / draws)
+    logs, draws, normal = np.log(probs), counts.sum(), scipy_stats().norm
+    centred = logs - probs @ logs
+    error = math.sqrt(probs @ centred**2 / draws)
 
     def tempered(log_temperature: float) -> NDArray[np.float64]:
         scaled = logs * math.exp(-log_temperature)
@@ -257,11 +257,11 @@ def temperature_test(counts: NDArray[np.int64], law: NDArray[np.float64], limit:
     )
 
 
-def fit_test(counts: NDArray[np.int64], law: NDArray[np.float64]) -> tuple[float, str]:
-    result = fit(counts, law)
+def fit_test(counts: NDArray[np.int64], probs: NDArray[np.float64]) -> tuple[float, str]:
+    result = fit(counts, probs)
     first, others = result.outcomes[0], len(result.outcomes) - 1
     return result.p_value, (
-        f"On a Zipf law over {len(law):,} tokens the frequencies are wrong. The worst is id {first:,} (probability "
-        f"{law[first]:.2g}){f' with {others:,} rarer ones' if others else ''}: drawn {result.observed:,} times, "
+        f"On a Zipf law over {len(probs):,} tokens the frequencies are wrong. The worst is id {first:,} (probability "
+        f"{probs[first]:.2g}){f' with {others:,} rarer ones' if others else ''}: drawn {result.observed:,} times, "
         f"where {result.expected:,.0f} are expected."
     )

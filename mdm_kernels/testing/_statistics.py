@@ -18,13 +18,13 @@ def scipy_stats() -> ModuleType:
     return require("scipy.stats", "testing")
 
 
-def as_params(name: str, weights: Any) -> Tensor:
+def as_probs(name: str, weights: Any) -> Tensor:
     """Weights of any shape as float64 probabilities on the CPU."""
-    law = torch.as_tensor(weights, dtype=None if isinstance(weights, Tensor) else torch.float64)
-    law = law.detach().cpu().double()
-    if not law.dim() or not (law.isfinite() & (law >= 0)).all() or not law.sum() > 0:
+    probs = torch.as_tensor(weights, dtype=None if isinstance(weights, Tensor) else torch.float64)
+    probs = probs.detach().cpu().double()
+    if not probs.dim() or not (probs.isfinite() & (probs >= 0)).all() or not probs.sum() > 0:
         raise ValueError(f"{name} must be an array of finite weights >= 0, not all of them zero")
-    return law / law.sum()
+    return probs / probs.sum()
 
 
 def binomial_p(count: ArrayLike, trials: ArrayLike, rate: ArrayLike) -> NDArray[np.float64]:
@@ -43,7 +43,7 @@ def differ(first: NDArray[Any], second: NDArray[Any]) -> float:
 
 
 class Fit(NamedTuple):
-    """How well counts follow a law, and the bin that follows it worst."""
+    """How well counts follow a distribution, and the bin that follows it worst."""
 
     p_value: float
     outcomes: NDArray[np.int64]
@@ -68,7 +68,7 @@ def fit(counts: NDArray[np.int64], probs: NDArray[np.float64]) -> Fit:
 def clumping_p(counts: NDArray[np.int64], probs: NDArray[np.float64]) -> float:
     """For what pooling hides: that each rare outcome is, by the toss of a coin, too likely or too unlikely.
 
-    The likelihood ratio of Poisson counts has a mean of at most 1 under the law, as a total of exactly n is likeliest
+    The likelihood ratio of Poisson counts has a mean of at most 1 for right draws, as a total of exactly n is likeliest
     at a mean of n. So its inverse is an exact p-value. Outcomes of like rarity share one size of error, of a few.
     """
     expected = counts.sum() * probs
@@ -94,7 +94,9 @@ def least_draws(probs: NDArray[np.float64], false_alarm: float) -> int:
 
 
 def _g_test(observed: NDArray[Any], expected: NDArray[Any]) -> float:
-    if len(expected) > 1 and expected[-1] < _RARE:  # Too small for the chi-square law; its exact test covers it.
+    if (
+        len(expected) > 1 and expected[-1] < _RARE
+    ):  # Too small for the chi-square approximation; its exact test covers it.
         observed, expected = (np.append(part[:-2], part[-2:].sum()) for part in (observed, expected))
     freedom, draws = len(expected) - 1, observed.sum()
     if not freedom:

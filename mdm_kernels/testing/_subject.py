@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from mdm_kernels._core import checks
+from mdm_kernels._core.limits import DTYPES
 
 _CALL_ELEMENTS = {"cpu": 2**20}  # Few enough for a sampler's temporaries to stay in the cache.
 _DEVICE_CALL_ELEMENTS = 2**25
@@ -24,37 +27,56 @@ class Impossible(Exception):
 
 @dataclass
 class Subject:
-    function: Callable[[Tensor], Any]
-    takes_logits: bool
+    """A function under audit, and the input that it is to get."""
+
+    function: Callable[..., Any]
+    takes: Literal["probs", "logits"]
     dtype: torch.dtype
     device: torch.device
     budget: float
+
+    def __post_init__(self) -> None:
+        checks.one_of("takes", self.takes, "probs", "logits")
+        check_dtype(self.dtype)
+        self.budget = checks.number("budget", self.budget, 1e-3, 1e6)
+        self.draws = 0
+
+    def scaled(self, count: float) -> int:
+        return math.ceil(count * self.budget)
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"dtype must be torch.float16, bfloat16, float32 or float64, got {dtype!r}")
+
+
+@dataclass
+class RowSampler(Subject):
+    """One that maps rows [N, V] to ids [N]."""
+
     vocab_sizes: tuple[int, ...]
-    draws: int = 0
 
     def encode(self, weights: Tensor, shift: float = 0.0) -> tuple[Tensor, Tensor]:
-        """The input for float64 `weights` [..., V], and the law that it stands for once it is rounded to the dtype."""
+        """The input for float64 `weights` [..., V], and the probabilities that it stands for in the dtype."""
         probs = weights / weights.sum(-1, keepdim=True)
-        if self.takes_logits:
+        if self.takes == "logits":
             values = (probs.log() + shift).to(self.dtype)
             return values.to(self.device), values.double().softmax(-1)
         info = torch.finfo(self.dtype)
         values = torch.where(probs > 0, probs.clamp(min=info.tiny * info.eps), 0).to(self.dtype)
         return values.to(self.device), values.double() / values.double().sum(-1, keepdim=True)
 
-    def scaled(self, count: int) -> int:
-        return math.ceil(count * self.budget)
-
     def rows_per_call(self, vocabulary: int) -> int:
         return max(2, _CALL_ELEMENTS.get(self.device.type, _DEVICE_CALL_ELEMENTS) // vocabulary)
 
-    def calls(self, values: Tensor, law: Tensor, count: int) -> Iterator[NDArray[np.int64]]:
-        """The ids from `count` calls on `values` [rows, V], whose `law` is [rows, V] or [V]."""
+    def calls(self, values: Tensor, probs: Tensor, count: int) -> Iterator[NDArray[np.int64]]:
+        """The ids from `count` calls on `values` [rows, V], whose `probs` is [rows, V] or [V]."""
         rows, vocabulary = values.shape
-        possible, every_row = np.broadcast_to((law > 0).numpy(), (rows, vocabulary)), np.arange(rows)
+        possible, every_row = np.broadcast_to((probs > 0).numpy(), (rows, vocabulary)), np.arange(rows)
         buffer = torch.empty(values.shape, dtype=values.dtype, device=values.device)
         for _ in range(count):
-            ids = self._call(buffer.copy_(values).view(rows, vocabulary))  # It may write to its input, or reshape it.
+            # It may write to its input, or reshape it.
+            ids = draw_with(self.function, buffer.copy_(values).view(rows, vocabulary), self.takes)
             self.draws += rows
             if (outside := (ids < 0) | (ids >= vocabulary)).any():
                 raise Impossible(f"It returned id {ids[outside.argmax()]:,} for a row of {vocabulary:,} tokens.")
@@ -66,22 +88,20 @@ class Subject:
             yield ids
 
     def counts(self, weights: Tensor, draws: int, shift: float = 0.0) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """How often each token of one row [V] comes up in the budget's share of `draws`, and the row's law."""
-        values, law = self.encode(weights, shift)
+        """How often each token of one row [V] comes up in the budget's share of `draws`, and its probability."""
+        values, probs = self.encode(weights, shift)
         draws = self.scaled(draws)
-        rows = max(2, min(draws, self.rows_per_call(len(law))))
-        counts = np.zeros(len(law), dtype=np.int64)
-        for ids in self.calls(values.expand(rows, -1), law, math.ceil(draws / rows)):
-            if rows < len(law):
-                np.add.at(counts, ids, 1)
-            else:
-                counts += np.bincount(ids, minlength=len(law))
-        return counts, law.numpy()
+        rows = max(2, min(draws, self.rows_per_call(len(probs))))
+        counts = np.zeros(len(probs), dtype=np.int64)
+        for ids in self.calls(values.expand(rows, -1), probs, math.ceil(draws / rows)):
+            np.add.at(counts, ids, 1)
+        return counts, probs.numpy()
 
-    def _call(self, values: Tensor) -> NDArray[np.int64]:
-        rows = len(values)
-        given = f"{'logits' if self.takes_logits else 'probabilities'} of shape {list(values.shape)} in {self.dtype}"
-        return ids_from(lambda: self.function(values), given, [(rows,), (rows, 1)]).reshape(rows).numpy()
+
+def draw_with(function: Callable[[Tensor], Any], rows: Tensor, takes: str) -> NDArray[np.int64]:
+    count = len(rows)
+    given = f"{'logits' if takes == 'logits' else 'probabilities'} of shape {list(rows.shape)} in {rows.dtype}"
+    return ids_from(lambda: function(rows), given, [(count,), (count, 1)]).numpy().ravel()
 
 
 def ids_from(call: Callable[[], Any], given: str, shapes: Sequence[tuple[int, ...]]) -> Tensor:

@@ -97,6 +97,14 @@ def steps_by_width(denoiser, x, mask_id):
     return top_few(denoiser, x, mask_id, steps=x.shape[1] // 8)
 
 
+def shifted_when_padded(denoiser, x, mask_id):
+    return top_few(denoiser, x, mask_id, edit=lambda logits: logits.roll(int(x[0, 0] < 0), 1))
+
+
+def cooler_when_padded(denoiser, x, mask_id):
+    return top_few(denoiser, x, mask_id, edit=lambda logits: logits / (0.85 if x[0, 0] < 0 else 1))
+
+
 def cooler_in_a_batch(logits):
     return logits * (1.5 if len(logits) > 1 else 1)
 
@@ -124,6 +132,8 @@ FAULTS = {
     ),
     "no attention mask": (partial(like_llada, with_mask=False), "padding", "padding to the denoiser as text"),
     "counts padding": (steps_by_width, "padding", "changes with padding"),
+    "cooler when padded": (cooler_when_padded, "padding", "changes with padding: .* probability"),
+    "shifted when padded": (shifted_when_padded, "padding", "another position"),
     "confidence": (partial(top_few, rank=loops.by_confidence), "confidence", "keeps only its confident draws"),
     "our Confidence": (mk.Confidence(4), "confidence", "keeps only its confident draws"),
     "top-k": (partial(top_few, edit=loops.top_k(50)), "tail", "never drew the 76 least likely"),
@@ -217,11 +227,24 @@ def test_over_200_seeds_false_alarms_are_as_rare_as_stated_and_the_interval_cove
     assert sum(kl.low <= 1.4 * exact <= kl.high for kl in found) < 100
 
 
+def outwards(denoiser, x, mask_id):
+    """It spreads both ways from the first position that it reveals, so its number of steps depends on that one."""
+    while (is_mask := x == mask_id).any():
+        logits = denoiser(x)
+        sureness = logits.softmax(-1).amax(-1).masked_fill(~is_mask, -1)
+        is_due = (sureness > 0.5).scatter(1, sureness.topk(1).indices, True) & is_mask
+        x = torch.where(is_due, (logits + loops.fresh(logits, 0)).argmax(-1), x)
+    return x
+
+
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"sampler": mk.Confidence(8)}, "confidence"), ({"temperature": 0.2}, "temperature")]
+    ("loop", "budget"),
+    [
+        (outwards, 0.05),
+        (partial(top_few, steps=8, rank=loops.by_entropy, edit=lambda logits: 5 * logits), 0.35),
+    ],
+    ids=["sound", "cold"],
 )
-def test_wrong_draws_are_named_before_they_can_mislead_the_probe_of_padding(options, cause):
-    options = {"sampler": mk.Confidence(8, rank="entropy"), **options}
-    report = audit_loop(lambda denoiser, x, mask_id: mk.generate(denoiser, x, mask_id=mask_id, **options).tokens)
-    assert not report.passed and report.findings[-1].probe == cause
-    assert "padding" not in [finding.probe for finding in report.findings]
+def test_padding_is_not_blamed_for_how_topk_breaks_ties(loop, budget):
+    report = audit_loop(loop, probes=["padding"], budget=budget)
+    assert report, str(report)

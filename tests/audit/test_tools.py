@@ -39,7 +39,7 @@ def test_right_draws_pass_at_any_scale_and_shape():
     ids=["a tail of tokens too rare for a bin each is lost", "temperature", "many small errors"],
 )
 def test_a_wrong_law_fails(faulty):
-    with pytest.raises(AssertionError, match="do not follow the law"):
+    with pytest.raises(AssertionError, match="do not follow the distribution"):
         assert_law(draws(faulty), ZIPF)
 
 
