@@ -71,11 +71,24 @@ def save(folder: Path, name: str, parts: Parts) -> None:
     write_json(folder / f"{name}.json", contents)
 
 
+def read(path: Path) -> Record:
+    """A file of results, from here or from `mdm-kernels bench`."""
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(stored, dict) or stored.get("format") != report.FORMAT or type(stored.get("version")) is not int:
+        raise ValueError(f"{path} is not a file of benchmark results")
+    if stored["version"] > report.VERSION:
+        raise ValueError(f"{path} has version {stored['version']}, and this reads up to {report.VERSION}: upgrade")
+    return stored
+
+
 def load(folder: Path, name: str) -> dict[str, Record]:
     path = folder / f"{name}.json"
     if not path.exists():
         return {}
-    stored = report.load(path)
+    stored = read(path)
     parts = stored.get("parts")
     if not isinstance(parts, dict):
         raise ValueError(f"{path} was not written by benchmarks.{name}")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from mdm_kernels._bench.peers import Contender
 Record = dict[str, Any]
 
 _PILOT_LOGITS = _COMPARED_LOGITS = 2**17
-_CHECKED_DRAWS, _CHECK_SECONDS = 1024, 0.005
+_CHECKED_DRAWS, _CHECKED_LOGITS = 1024, 2**19
 _GRAPH_LOGITS, _GRAPH_CALLS = 2**24, 32
 _USABLE_SHARE = 0.85  # Of the free memory.
 
@@ -29,14 +29,6 @@ class Budget(NamedTuple):
 
 class WrongTokens(RuntimeError):
     pass
-
-
-class _Entry(NamedTuple):
-    contender: Contender
-    function: Callable[..., Tensor]
-    rows: int
-    first_seconds: float
-    peak_bytes: int | None
 
 
 def measure(contenders: Sequence[Contender], inputs: Rotation, budget: Budget, *, peaks: bool = True) -> Record:
@@ -66,7 +58,7 @@ def race(contenders: Sequence[Contender], inputs: Rotation, budget: Budget, *, p
     """A contender that does not fit, fails or draws wrongly gets a `problem` in place of a time."""
     device, all_rows = inputs.device, len(inputs.first)
     results: dict[str, Record] = {}
-    entries, free = {}, memory.available(device)
+    timers, scales, capturable, free = {}, {}, {}, memory.available(device)
     for one in contenders:
         result = results[one.name] = {"name": one.name, "kind": one.kind}
         if one.kind != "yardstick":
@@ -76,31 +68,32 @@ def race(contenders: Sequence[Contender], inputs: Rotation, budget: Budget, *, p
             result["problem"] = f"would not fit: needs {needed / 2**30:,.1f} GiB of {free / 2**30:,.1f} free"
             continue
         try:
-            entries[one.name] = _enter(one, inputs, budget, peaks)
+            function = peers.prepared(one, inputs.first)
+            rows = _affordable_rows(function, inputs, budget) if one.slow else all_rows
+            peak = _first_call(one, function, inputs, rows, peaks)
         except Exception as error:  # A missing compiler, or a baseline's own limits, must not cost the other results.
             result["problem"] = failure(error)
-
-    timers = {
-        name: timing.timer(one.function, _feed(one.contender, inputs, one.rows), device)
-        for name, one in entries.items()
-    }
-    # A slow baseline may get by with the run that checked it. Not on a GPU, where that run also filled the allocator.
-    first = {
-        name: min(one.first_seconds, math.inf if one.contender.kind == "peer" else budget.seconds)
-        for name, one in entries.items()
-    }
-    for name, timed in timing.interleave(timers, budget.seconds, device, first if device.type == "cpu" else {}).items():
-        entry = entries[name]
-        results[name].update(timed.record(all_rows / entry.rows / entry.contender.steps))
-        if entry.rows < all_rows:
-            results[name]["scaled_from_rows"] = entry.rows
-        elif entry.peak_bytes is not None:
-            results[name]["peak_bytes"] = entry.peak_bytes
-    if device.type == "cuda" and (inputs.first.numel() <= _GRAPH_LOGITS or any(one.is_right for one in contenders)):
-        replay(
-            {name: one.function for name, one in entries.items() if one.contender.capturable}, inputs, budget, results
-        )
+            continue
+        if rows < all_rows:
+            result["scaled_from_rows"] = rows
+        elif peak is not None:
+            result["peak_bytes"] = peak
+        timers[one.name] = timing.timer(function, _feed(one, inputs, rows), device)
+        scales[one.name] = all_rows / rows / one.steps
+        if one.capturable and (one.is_right or inputs.first.numel() <= _GRAPH_LOGITS):
+            capturable[one.name] = function
+    repeated = [one.name for one in contenders if one.kind != "peer"]  # Only a slow baseline gets by with one run.
+    for name, timed in timing.interleave(timers, budget.seconds, device, repeated).items():
+        results[name].update(timed.record(scales[name]))
+    if device.type == "cuda":
+        replay(capturable, inputs, budget, results)
     return list(results.values())
+
+
+def went_wrong(results: Iterable[Record]) -> bool:
+    """With one of our own contenders, or with the user's."""
+    own = (one for one in results if one["kind"] not in ("yardstick", "peer"))
+    return any("problem" in one or "problem" in one.get("graph", {}) or not one["exact"] for one in own)
 
 
 def failure(error: Exception) -> str:
@@ -112,44 +105,39 @@ def failure(error: Exception) -> str:
 
 
 def _feed(contender: Contender, inputs: Rotation, rows: int) -> timing.Feed:
-    if contender.overwrites:
-        return lambda calls: [one.clone() for one in inputs.take(calls, rows)]
-    return functools.partial(inputs.take, rows=rows)
+    own = Tensor.clone if contender.overwrites else Tensor.detach
+    return lambda calls: [own(one[:rows]) for one in inputs.take(calls)]
 
 
-def _enter(contender: Contender, inputs: Rotation, budget: Budget, peaks: bool) -> _Entry:
-    device, function = inputs.device, peers.prepared(contender, inputs.first)
-    rows = inputs.first[: _affordable_rows(function, inputs, budget) if contender.slow else None].detach()
-    rows = rows.clone() if contender.overwrites else rows
-    drawn: list[Tensor] = []
-
-    def call() -> float:
-        return timing.elapsed(lambda: drawn.append(function(rows)), device)
-
-    seconds, peak_bytes = memory.peak(call, device) if peaks else (call(), None)
+def _first_call(
+    contender: Contender, function: Callable[..., Tensor], inputs: Rotation, count: int, peaks: bool
+) -> int | None:
+    """Raises `WrongTokens`, or returns its peak memory."""
+    rows = inputs.first[:count].detach()
+    call = functools.partial(function, rows.clone() if contender.overwrites else rows)
+    first, peak = memory.peak(call, inputs.device) if peaks else (call(), None)
     if contender.is_right:
         if not contender.is_right(rows):
             raise WrongTokens("its tokens are not the reference's")
     elif contender.kind == "peer":
-        spent = seconds
-        while len(drawn) * len(rows) < _CHECKED_DRAWS and spent < _CHECK_SECONDS:
-            spent += call()
-        if drawn[0].shape != rows.shape[:1] or drawn[0].is_floating_point():
-            raise WrongTokens(f"it returned {drawn[0].dtype} of shape {list(drawn[0].shape)}")
-        if fault := inputs.bank.fault_in(torch.stack(drawn).cpu().long()):
+        calls = min(_CHECKED_DRAWS // count, _CHECKED_LOGITS // rows.numel())
+        if first.shape != (count,) or first.is_floating_point():
+            raise WrongTokens(f"it returned {first.dtype} of shape {list(first.shape)}")
+        drawn = torch.stack([first, *(call() for _ in range(1, calls))])
+        if fault := inputs.bank.fault_in(drawn.cpu().long()):
             raise WrongTokens(fault)
     elif contender.kind in ("ours", "variant"):
         compare_with_reference(function, rows)
-    return _Entry(contender, function, len(rows), seconds, peak_bytes)
+    return peak
 
 
 def _affordable_rows(function: Callable[..., Tensor], inputs: Rotation, budget: Budget) -> int:
     rows, vocabulary = inputs.first.shape
     fewest = max(2, torch.get_num_threads(), _PILOT_LOGITS // vocabulary)
-    if rows <= fewest or budget.longest_call == math.inf:
+    if rows <= fewest:
         return rows
-    pilot = timing.timer(function, functools.partial(inputs.take, rows=fewest), inputs.device)
-    per_row = min(pilot(1), pilot(1)) / fewest  # The first call may be setting up.
+    pilot = functools.partial(function, inputs.first[:fewest])
+    per_row = min(timing.elapsed(pilot, inputs.device) for _ in range(2)) / fewest  # The first may be setting up.
     if per_row * rows <= budget.longest_call:
         return rows
     return min(rows, max(fewest, int(min(budget) / 5 / per_row)))

@@ -3,141 +3,95 @@
 import functools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import mdm_kernels as mk
-from mdm_kernels._bench import cell, inputs, plain
-from mdm_kernels._bench.cell import Record
+from mdm_kernels._bench import inputs, plain
 from mdm_kernels._bench.peers import Contender
+from mdm_kernels.backends import _registry
 from mdm_kernels.compat import fast_dllm, llada
 
 
-class Shape(NamedTuple):
+class Step(NamedTuple):
+    name: str
     batch: int
     prompt: int
     block: int
     vocabulary: int
     mask_id: int
+    temperature: float
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.batch, self.prompt + self.block, self.vocabulary
+
+    def rotation(self, device: torch.device) -> inputs.Rotation:
+        logits = inputs.varied(self.batch * self.shape[1], self.vocabulary)
+        logits[:, self.mask_id] = -1e4
+        return inputs.Rotation(inputs.Bank("varied", logits, torch.bfloat16), len(logits), device)
 
 
-CONFIDENCE = Shape(batch=8, prompt=0, block=32, vocabulary=50_258, mask_id=50_257)
+CONFIDENCE = Step("confidence step", batch=8, prompt=0, block=32, vocabulary=50_258, mask_id=50_257, temperature=1.0)
 #: The defaults of LLaDA's `generate`: one block of 128, greedy, with one token for each step.
-LLADA = Shape(batch=1, prompt=64, block=128, vocabulary=126_464, mask_id=126_336)
-ROUNDED = "its confidences are rounded to bfloat16"
+LLADA = Step("LLaDA step", batch=1, prompt=64, block=128, vocabulary=126_464, mask_id=126_336, temperature=0.0)
 
 
-def measure(device: torch.device, budget: cell.Budget, *, with_peers: bool = True) -> Iterator[Record]:
-    for name, shape, forms_of in (
-        ("confidence step", CONFIDENCE, _confidence_forms),
-        ("LLaDA step", LLADA, _llada_forms),
-    ):
-        x = _half_decoded(shape, device)
-        logits = inputs.varied(x.numel(), shape.vocabulary)
-        logits[:, shape.mask_id] = -1e4
-        rotation = inputs.Rotation(inputs.Bank("varied", logits, torch.bfloat16), x.numel(), device)
-        forms = [_on_rows(form, x) for form in forms_of(shape, x) if with_peers or form.kind == "ours"]
-        yield {
-            "case": name,
-            "shape": [*x.shape, shape.vocabulary],
-            "dtype": "bfloat16",
-            "device": str(device),
-            "results": cell.race(forms, rotation, budget, peaks=False),
-        }
+def contenders(step: Step, device: torch.device, backends: list[str]) -> Iterator[Contender]:
+    """A greedy step is also taken by our drop-in replacements for LLaDA and Fast-dLLM."""
+    prompt, block, mask_id, temperature = step.prompt, step.block, step.mask_id, step.temperature
+    start = torch.zeros(step.shape[:2], dtype=torch.int64, device=device)
+    start[:, prompt:] = mask_id
+    x = start.clone()
+    x[:, prompt + 1 :: 2] = 0
+    own_step = functools.partial(mk.confidence_step, mask_id=mask_id, temperature=temperature, seed=1)
+    reference = functools.partial(own_step, backend="reference")
 
-
-def _half_decoded(shape: Shape, device: torch.device) -> Tensor:
-    x = torch.zeros(shape.batch, shape.prompt + shape.block, dtype=torch.int64, device=device)
-    x[:, shape.prompt :: 2] = shape.mask_id
-    return x
-
-
-def _on_rows(form: Contender, x: Tensor) -> Contender:
-    """A form takes logits [B, L, V] and returns the next x. A race hands out rows [B L, V]."""
-    return form._replace(
-        function=lambda rows: form.function(rows.view(*x.shape, -1)),
-        is_right=lambda rows: form.is_right is None or form.is_right(rows.view(*x.shape, -1)),
-    )
-
-
-def _own_steps(
-    step: Callable[..., Tensor], expected: Callable[[Tensor], Tensor], device: torch.device
-) -> Iterator[Contender]:
-    """One for each backend that works on the device itself, or else for the one that `auto` takes."""
-    names = mk.backends.available(device)
-    for backend in [name for name in names if name in (device.type, "triton")] or names[:1]:
-        own = functools.partial(step, backend=backend)
-        yield Contender(f"confidence_step ({backend})", "ours", own, is_right=functools.partial(_agrees, own, expected))
-
-
-def _agrees(step: Callable[..., Tensor], expected: Callable[[Tensor], Tensor], logits: Tensor) -> bool:
-    return torch.equal(step(logits, seed=1), expected(logits))
-
-
-def _plain_steps(shape: Shape, x: Tensor, proposals: dict[str, plain.Proposal]) -> Iterator[Contender]:
-    for rows, score in plain.SCORERS.items():
-        for name, propose in proposals.items():
-            step = functools.partial(
-                plain.step, x, mask_id=shape.mask_id, score=score, propose=propose, start=shape.prompt
-            )
-            inexact = ROUNDED if propose is plain.greedy_rounded else None
-            capturable = score is plain.score_every_row
-            yield Contender(f"PyTorch, {rows} of the block, {name}", "peer", step, inexact, capturable=capturable)
-
-
-def _confidence_forms(shape: Shape, x: Tensor) -> Iterator[Contender]:
-    step = functools.partial(mk.confidence_step, x, mask_id=shape.mask_id)
-    yield from _own_steps(step, functools.partial(step, seed=1, backend="reference"), x.device)
-    yield from _plain_steps(shape, x, {f"float64 {name}": propose for name, propose in plain.DRAWN.items()})
-
-
-def _llada_forms(shape: Shape, x: Tensor) -> Iterator[Contender]:
-    step = functools.partial(mk.confidence_step, x, mask_id=shape.mask_id, temperature=0.0, seed=0)
-    expected = functools.partial(step, backend="reference")
+    def ours(name: str, function: Callable[[Tensor], Tensor], expected: Any = None, **details: Any) -> Contender:
+        expected = _on_rows(expected or functools.partial(reference, x), step)
+        function = _on_rows(function, step)
+        return Contender(name, "ours", function, is_right=lambda rows: function(rows).equal(expected(rows)), **details)
 
     def transfer(logits: Tensor) -> Tensor:
-        masked = x == shape.mask_id
-        tokens, kept = fast_dllm.get_transfer_index(logits, 0.0, "low_confidence", masked, x, 1, mask_id=shape.mask_id)  # type: ignore[arg-type]
+        tokens, kept = fast_dllm.get_transfer_index(logits, 0.0, "low_confidence", x == mask_id, x, 1, mask_id=mask_id)  # type: ignore[arg-type]
         return torch.where(kept, tokens, x)
 
-    yield from _own_steps(step, expected, x.device)
-    yield Contender(
-        "fast_dllm.get_transfer_index",
-        "ours",
-        transfer,
-        is_right=lambda logits: transfer(logits).equal(expected(logits)),
-    )
-    run = functools.partial(_llada_run, shape, x[:, : shape.prompt])
-    is_right = functools.partial(_llada_run_is_right, shape, x[:, : shape.prompt])
-    yield Contender(
-        "llada.generate, mean of a run", "ours", run, is_right=is_right, capturable=False, steps=shape.block
-    )
-    yield from _plain_steps(shape, x, {"float64 softmax": plain.greedy, "bfloat16 softmax": plain.greedy_rounded})
-    whole = functools.partial(
-        plain.step, x, mask_id=shape.mask_id, score=plain.score_every_row, propose=plain.greedy_rounded
-    )
-    yield Contender("PyTorch, the prompt's rows too, as LLaDA", "peer", whole, ROUNDED)
+    def run(logits: Tensor) -> Tensor:
+        """The tokens halfway and at the end."""
+        seen = []
+
+        def model(tokens: Tensor, attention_mask: None) -> SimpleNamespace:
+            seen.append(tokens)
+            return SimpleNamespace(logits=logits)
+
+        last = llada.generate(model, x[:, :prompt], None, block, block, block, mask_id=mask_id)
+        return torch.cat([seen[block // 2], last])
+
+    def run_at_once(logits: Tensor) -> Tensor:
+        """The logits never change, so k steps reveal what one does with a count of k."""
+        return torch.cat([reference(start, logits, count=count) for count in (block // 2, block)])
+
+    for backend in backends:
+        own = functools.partial(own_step, x, backend=backend)
+        yield ours(f"confidence_step ({backend})", own, capturable=not _registry.copies_to_host(backend, device))
+    if not temperature:
+        yield ours("fast_dllm.get_transfer_index", transfer)
+        yield ours("llada.generate, mean of a run", run, run_at_once, capturable=False, steps=block)
+    for rows, score in plain.SCORERS.items():
+        for name, propose in (plain.DRAWN if temperature else plain.GREEDY).items():
+            form = functools.partial(plain.step, x, mask_id=mask_id, score=score, propose=propose, start=prompt)
+            yield Contender(
+                f"PyTorch, {rows} of the block, {name}",
+                "peer",
+                _on_rows(form, step),
+                "its confidences are rounded to bfloat16" if propose is plain.greedy_rounded else None,
+                capturable=score is plain.score_every_row,
+                is_right=lambda _: True,
+            )
 
 
-def _llada_run(shape: Shape, prompt: Tensor, logits: Tensor, seen: list[Tensor] | None = None) -> Tensor:
-    output = SimpleNamespace(logits=logits)
-
-    def model(x: Tensor, attention_mask: None) -> SimpleNamespace:
-        if seen is not None:
-            seen.append(x)
-        return output
-
-    return llada.generate(model, prompt, None, shape.block, shape.block, shape.block, mask_id=shape.mask_id)
-
-
-def _llada_run_is_right(shape: Shape, prompt: Tensor, logits: Tensor) -> bool:
-    """The logits never change, so k steps must reveal what the reference does in one step with a count of k."""
-    seen: list[Tensor] = []
-    tokens = _llada_run(shape, prompt, logits, seen)
-    half = shape.block // 2
-    midway = mk.confidence_step(
-        seen[0], logits, mask_id=shape.mask_id, count=half, temperature=0.0, backend="reference"
-    )
-    return seen[half].equal(midway) and tokens[:, shape.prompt :].equal(logits[:, shape.prompt :].argmax(-1))
+def _on_rows(form: Callable[[Tensor], Tensor], step: Step) -> Callable[[Tensor], Tensor]:
+    """A form takes logits [B, L, V] and returns the next x. A race hands out rows [B L, V]."""
+    return lambda rows: form(rows.view(step.shape))

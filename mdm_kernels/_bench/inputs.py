@@ -1,6 +1,6 @@
 """Logits to time on: a bank of distinct rows, tiled into enough copies that no call finds its input in the cache."""
 
-import functools
+import itertools
 import math
 from pathlib import Path
 
@@ -48,22 +48,20 @@ def from_file(path: Path) -> Tensor:
         raise ValueError(f"{path}: expected a .npy or a .safetensors file")
     if not path.is_file():
         raise FileNotFoundError(f"{path}: no such file")
-    load = safetensors.torch.load_file if path.suffix == ".safetensors" else _load_npy
     try:
-        tensors = load(path)
+        if path.suffix == ".npy":
+            array = np.load(path, allow_pickle=False)
+            tensors = {"logits": torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))}
+        else:
+            tensors = safetensors.torch.load_file(path)
     except Exception as error:  # Each reader has its own exceptions.
         raise ValueError(f"{path} is damaged, or is not a {path.suffix} file of numbers: {error}") from None
     if len(tensors) != 1 and "logits" not in tensors:
         raise ValueError(f"{path} holds {len(tensors)} tensors: name the one to use 'logits'")
-    logits: Tensor = tensors["logits"] if "logits" in tensors else next(iter(tensors.values()))
+    logits = tensors.get("logits", next(iter(tensors.values())))
     if not logits.is_floating_point() or not logits.dim() or not logits.numel():
         raise ValueError(f"{path}: expected floats of shape [..., V], got {logits.dtype} of {list(logits.shape)}")
     return logits.reshape(-1, logits.shape[-1])
-
-
-def _load_npy(path: Path) -> dict[str, Tensor]:
-    array = np.load(path, allow_pickle=False)
-    return {"logits": torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))}
 
 
 def check_fit(rows: int, vocabulary: int, itemsize: int, device: torch.device) -> None:
@@ -85,27 +83,19 @@ class Bank:
         if len(invalid):
             raise ValueError(f"row {int(invalid[0])} of {name} holds NaN or +inf, or only -inf, in {dtype}")
 
-    @functools.cached_property
-    def _odds(self) -> Tensor:
-        """Of each token against its row's likeliest."""
-        rows = self.rows.double()
-        top = rows.amax(-1, keepdim=True)
-        return (rows - top).exp() if self.takes == "logits" else rows / top
-
-    @functools.cached_property
-    def _mean_odds(self) -> Tensor:
-        return self._odds.square().sum(-1) / self._odds.sum(-1)
-
     def fault_in(self, tokens: Tensor) -> str | None:
         """What is wrong with tokens [calls, rows], drawn from `Rotation.first`. This finds gross faults only."""
-        rows = (torch.arange(tokens.shape[1]) % len(self.rows)).expand_as(tokens)
-        if not ((tokens >= 0) & (tokens < self.rows.shape[1])).all():
+        values = self.rows[: tokens.shape[1]].double()
+        if tokens.min() < 0 or tokens.max() >= values.shape[1]:
             return "it drew a token outside the vocabulary"
-        odds = self._odds[rows, tokens]
-        if not odds.all():
+        weights = values.softmax(-1) if self.takes == "logits" else values
+        odds = weights / weights.amax(-1, keepdim=True)
+        rows = torch.arange(tokens.shape[1]) % len(odds)
+        drawn, means = odds[rows, tokens], odds.square().sum(-1) / odds.sum(-1)
+        if not drawn.all():
             return "it drew a token of probability zero"
         # Hoeffding's inequality, with a false alarm rate of 1e-9.
-        if (odds - self._mean_odds[rows]).sum().abs() > math.sqrt(math.log(2e9) / 2 * tokens.numel()):
+        if (drawn - means[rows]).sum().abs() > math.sqrt(math.log(2e9) / 2 * tokens.numel()):
             return "its tokens do not follow the softmax"
         return None
 
@@ -114,7 +104,7 @@ class Rotation:
     """Inputs [rows, V] that together span `span` bytes, by default several times the last cache, handed out in turn."""
 
     def __init__(self, bank: Bank, rows: int, device: torch.device, span: int | None = None) -> None:
-        self.bank, self.device, self._next = bank, device, 0
+        self.bank, self.device, self._turns = bank, device, itertools.count()
         vocabulary, item = bank.rows.shape[1], bank.rows.element_size()
         stride = math.ceil(rows * vocabulary * item / _ALIGNMENT) * _ALIGNMENT
         copies = math.ceil((span or 4 * machine.cache_bytes(self.device)) / stride)
@@ -129,20 +119,9 @@ class Rotation:
         #: Its row r is the bank's row r modulo the bank's size.
         self.first = self.copies[0].detach()
 
-    def take(self, count: int, rows: int | None = None) -> list[Tensor]:
-        """The next inputs. With `rows`, each is the next window of that many rows, so windows stay cold too."""
-        height = self.copies.shape[1]
-        rows = rows or height
-        inputs = []
-        for _ in range(count):
-            copy, start = divmod(self._next, height)
-            if start + rows > height:
-                copy, start = copy + 1, 0
-            copy %= len(self.copies)
-            # Detached, so that a compiled peer sees a plain tensor and not a view with a base to guard on.
-            inputs.append(self.copies[copy, start : start + rows].detach())
-            self._next = copy * height + start + rows
-        return inputs
+    def take(self, count: int) -> list[Tensor]:
+        """The next inputs. They are detached, so that a compiled baseline has no view's base to guard on."""
+        return [self.copies[next(self._turns) % len(self.copies)].detach() for _ in range(count)]
 
 
 def _tile(target: Tensor, source: Tensor) -> None:

@@ -41,7 +41,12 @@ def _processor() -> str:
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    versions = {"mdm_kernels": mdm_kernels.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
+    versions = {
+        "mdm_kernels": mdm_kernels.__version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+    }
     facts: dict[str, Any] = {
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "system": f"{platform.system()} {platform.machine()}",
@@ -55,7 +60,6 @@ def describe(device: torch.device) -> dict[str, Any]:
         "memory_bytes": psutil.virtual_memory().total,
         "load_average": round(psutil.getloadavg()[0], 2),
     }
-    versions["python"] = platform.python_version()
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         facts["gpu"] = {"name": gpu.name, "capability": f"{gpu.major}.{gpu.minor}", "memory_bytes": gpu.total_memory}
@@ -69,10 +73,12 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def summary(facts: dict[str, Any]) -> str:
+    cache = f"{facts['cache_bytes'] / 2**20:.0f} MiB"
     if "gpu" in facts:
-        hardware = f"{facts['gpu']['name']}, {facts['cache_bytes'] / 2**20:.0f} MiB of L2"
+        hardware = "{name}, capability {capability}".format(**facts["gpu"]) + f", {cache} of L2"
     else:
         cores = f"{facts['threads']} of {facts['cores']} cores{' (pinned)' if facts.get('pinned') else ''}"
-        parts = [facts["processor"], cores, facts.get("instruction_set")]
-        hardware = ", ".join(filter(None, [*parts, f"{facts['cache_bytes'] / 2**20:.0f} MiB of cache"]))
+        hardware = ", ".join(
+            filter(None, [facts["processor"], cores, facts.get("instruction_set"), f"{cache} of cache"])
+        )
     return f"{hardware}; {', '.join(f'{name} {version}' for name, version in facts['versions'].items())}"

@@ -33,9 +33,7 @@ def peak(call: Callable[[], Result], device: torch.device) -> tuple[Result, int 
         return call(), torch.cuda.max_memory_allocated(device) - before
     try:
         ctypes.CDLL(None).malloc_trim(0)  # Or the call could reuse pages that are free but still resident.
-        Path("/proc/self/clear_refs").write_text(
-            "5"
-        )  # Resets the high-water mark, which psutil can neither do nor read.
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark, which psutil cannot.
     except (OSError, AttributeError, TypeError):
         return call(), None
     before = psutil.Process().memory_info().rss

@@ -88,8 +88,10 @@ def _numpy_gumbel(rows: Tensor, takes: Takes) -> Tensor:
     values = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy()
     noise = _NUMPY_RANDOM.standard_exponential(rows.shape)
     if takes == "probs":
-        return torch.from_numpy(np.divide(values, noise, out=noise).argmax(-1))
-    return torch.from_numpy(np.subtract(values, np.log(noise, out=noise), out=noise).argmax(-1))
+        np.divide(values, noise, out=noise)
+    else:
+        np.subtract(values, np.log(noise, out=noise), out=noise)
+    return torch.from_numpy(noise.argmax(-1))
 
 
 def yardsticks(device: torch.device) -> list[Contender]:
@@ -112,7 +114,7 @@ def ours(
     """Called as users call them: with the seed taken from torch, and with the default checks."""
     found = []
     for backend in backends:
-        slow = backend == "reference" or (backend == "cpu" and on_gpu)  # From a GPU, it copies the rows and waits.
+        slow = backend == "reference" or (backend == "cpu" and on_gpu)  # From a GPU, it copies the rows to the host.
         named = {} if backend == "cpu" and not on_gpu else {"backend": backend}
         draw = mk.sample if takes == "logits" else mk.sample_probs
         calls: list[tuple[str, Any, Any]] = [("inverse CDF", "ours", draw)]

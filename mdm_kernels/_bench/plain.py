@@ -35,7 +35,8 @@ def greedy_rounded(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 # torch.multinomial is the Gumbel form with checks added.
-DRAWN = {"cumsum": drawn_by(peers.search), "Gumbel": drawn_by(peers.gumbel_race)}
+DRAWN = {"float64 cumsum": drawn_by(peers.search), "float64 Gumbel": drawn_by(peers.gumbel_race)}
+GREEDY: dict[str, Proposal] = {"float64 softmax": greedy, "bfloat16 softmax": greedy_rounded}
 
 
 def score_every_row(x: Tensor, logits: Tensor, mask_id: int, propose: Proposal) -> tuple[Tensor, Tensor]:
@@ -45,7 +46,7 @@ def score_every_row(x: Tensor, logits: Tensor, mask_id: int, propose: Proposal) 
 
 
 def score_masked_rows(x: Tensor, logits: Tensor, mask_id: int, propose: Proposal) -> tuple[Tensor, Tensor]:
-    """The same with less arithmetic, but finding the masks waits for a GPU."""
+    """The same with less arithmetic, but finding the masks is a host sync."""
     masks = (x == mask_id).nonzero(as_tuple=True)
     confidence, tokens = propose(logits[masks])
     return confidence.new_full(x.shape, -math.inf).index_put_(masks, confidence), x.index_put(masks, tokens)

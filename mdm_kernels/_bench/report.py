@@ -1,7 +1,6 @@
 """Results as JSON, as Markdown tables that also read well in a terminal, and as a plot."""
 
 import io
-import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -26,22 +25,6 @@ COLORS = {
     "not exact": "#E69F00",
     "yardstick": "#999999",
 }
-
-
-def save(path: Path, **contents: object) -> None:
-    _files.write_json(path, {"format": FORMAT, "version": VERSION, **contents})
-
-
-def load(path: Path) -> Record:
-    try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT or type(stored.get("version")) is not int:
-        raise ValueError(f"{path} is not a file of benchmark results")
-    if stored["version"] > VERSION:
-        raise ValueError(f"{path} has version {stored['version']}, and this release reads up to {VERSION}: upgrade")
-    return stored
 
 
 def printable(text: str) -> str:
@@ -151,14 +134,12 @@ def _group(result: Record) -> str:
 def draw_cell(axes: Any, cell: Record) -> None:
     """A dot for each contender, since a bar has no honest length on a logarithmic axis."""
     timed = sorted((result for result in cell["results"] if "seconds" in result), key=lambda result: result["seconds"])
-    for group, color in COLORS.items():
-        members = [(place, result) for place, result in enumerate(timed) if _group(result) == group]
-        for number, (place, result) in enumerate(members):
-            middle, (low, high) = result["seconds"] * 1e3, (1e3 * quartile for quartile in result["quartiles"])
-            axes.plot([low, high], [place, place], color=color, linewidth=2)
-            axes.plot(middle, place, "o", color=color, markersize=9, label=None if number else group)
-            label = time_of(result)
-            axes.annotate(label, (high, place), (9, 0), textcoords="offset points", va="center", fontsize=9)
+    dots = {}
+    for place, result in enumerate(timed):
+        group, (low, high) = _group(result), result["quartiles"]
+        axes.plot([1e3 * low, 1e3 * high], [place, place], color=COLORS[group], linewidth=2)
+        dots[group] = axes.scatter(1e3 * result["seconds"], place, 80, COLORS[group], zorder=2)
+        axes.annotate(time_of(result), (1e3 * high, place), (9, 0), textcoords="offset points", va="center", size=9)
     axes.set_yticks(range(len(timed)), [result["name"] for result in timed])
     axes.set(xscale="log", xlabel="milliseconds for one call (log scale)", ylim=(len(timed) - 0.4, -0.6))
     axes.xaxis.set_major_formatter("{x:,g}")
@@ -166,10 +147,8 @@ def draw_cell(axes: Any, cell: Record) -> None:
     axes.grid(color="#eeeeee")
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(title(cell), parse_math=False, fontsize=11)
-    if timed:
-        fastest, slowest = 1e3 * timed[0]["quartiles"][0], 1e3 * max(result["quartiles"][1] for result in timed)
-        axes.set_xlim(fastest / 1.5, slowest * max(2, (slowest / fastest) ** 0.22))
-        axes.legend(loc="upper right", fontsize=9)
+    axes.margins(x=0.2)
+    axes.legend(dots.values(), dots, loc="upper right", fontsize=9)
 
 
 def plot(cells: Sequence[Record], path: Path) -> None:

@@ -1,11 +1,12 @@
 """Times contenders in turns, so that a drift in clock speed or load falls on all of them alike."""
 
+import functools
 import gc
 import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ _MOST_CALLS, _FEWEST_RUNS, _MOST_RUNS = 256, 3, 101
 #: A call this long gains little from a warm-up, so its first run may stand as its only one.
 _SLOW_SECONDS = 0.05
 
+Result = TypeVar("Result")
 Feed = Callable[[int], Sequence[Any]]
 """Gives the inputs of that many calls."""
 Timer = Callable[[int], float]
@@ -58,30 +60,29 @@ def no_input(calls: int) -> list[None]:
     return [None] * calls
 
 
+def _call_on_each(function: Callable[[Any], object], inputs: Sequence[Any]) -> None:
+    for one in inputs:
+        function(one)
+
+
 def timer(function: Callable[[Any], object], feed: Feed, device: torch.device) -> Timer:
-    def run(calls: int) -> float:
-        inputs = feed(calls)
+    return lambda calls: elapsed(functools.partial(_call_on_each, function, feed(calls)), device) / calls
 
-        def work() -> None:
-            for one in inputs:
-                function(one)
 
-        return elapsed(work, device) / calls
-
-    return run
+def captured(work: Callable[[], Result], device: torch.device) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """A CUDA graph of `work`, and the result that each replay overwrites."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):  # Whatever is set up lazily, for each stream, must exist before the capture.
+        work()
+    with torch.cuda.graph(graph, stream=side):  # It first waits for the device.
+        return graph, work()
 
 
 def graph_timer(function: Callable[[Tensor], object], inputs: Sequence[Tensor], evict: Callable[[], object]) -> Timer:
     """Replays one CUDA graph of a call on each input, which leaves out the host's time. `evict` empties the L2."""
-    device, graph = inputs[0].device, torch.cuda.CUDAGraph()
-    side = torch.cuda.Stream(device)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):  # Whatever is set up lazily, for each stream, must exist before the capture.
-        function(inputs[0])
-    torch.cuda.synchronize(device)
-    with torch.cuda.graph(graph, stream=side):
-        for one in inputs:
-            function(one)
+    device = inputs[0].device
+    graph, _ = captured(functools.partial(_call_on_each, function, inputs), device)
 
     def run(_calls: int) -> float:
         evict()
@@ -91,17 +92,14 @@ def graph_timer(function: Callable[[Tensor], object], inputs: Sequence[Tensor], 
 
 
 def interleave(
-    timers: Mapping[str, Timer], seconds: float, device: torch.device, first: Mapping[str, float] | None = None
+    timers: Mapping[str, Timer], seconds: float, device: torch.device, repeated: Container[str] = ()
 ) -> dict[str, Timing]:
-    """Give each timer about `seconds`: at least three runs, or one if that alone uses it up.
-
-    `first` has the seconds of a call that was already made. It is the warm-up, or the only run of a slow contender.
-    """
+    """Give each timer about `seconds`: at least three runs, or one if that uses it up and it is not in `repeated`."""
     samples: dict[str, list[float]] = {}
     turns, shuffler = [], random.Random(0)
     for name, run in timers.items():
-        once = first[name] if first and name in first else run(1)
-        if once > max(seconds, _SLOW_SECONDS):
+        once = run(1)
+        if once > max(seconds, _SLOW_SECONDS) and name not in repeated:
             samples[name] = [once]
             continue
         if once < _SLOW_SECONDS / 10:

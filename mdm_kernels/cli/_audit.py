@@ -8,6 +8,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import operator
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -24,21 +25,23 @@ from mdm_kernels.testing._probes import PROBES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("function", metavar="MODULE:FUNCTION", help="maps a tensor [rows, V] to ids [rows]; or FILE.py:FUNCTION")
-    add("--loop", action="store_true", help="it is a whole loop, (denoiser, x, mask_id) -> tokens, or a Sampler")
-    add("--length", type=_values.integer(1, MAX_LENGTH), help="with --loop, the masks in a sequence (default: 32)")
-    add("--takes", choices=("probs", "logits"), help="what a function of rows takes (default: probs)")
-    add("--keyword", type=_keyword, action="append", metavar="NAME=VALUE", help="passed to the function; repeatable")
-    add("--dtype", choices=_values.DTYPES, default="float32", help="of the input (default: float32)")
-    add("--device", type=_values.device, default="cpu", help="of the input (default: cpu)")
+    subject = "maps a tensor [rows, V] to ids [rows]; or FILE.py:FUNCTION"
+    parser.add_argument("function", metavar="MODULE:FUNCTION", help=subject)
+    add = _values.group(parser, "the function and its input")
+    add("--loop", bool, "it is a whole loop, (denoiser, x, mask_id) -> tokens, or a Sampler")
+    add("--length N", _values.integer(1, MAX_LENGTH), "with --loop, the masks in a sequence (default: 32)")
+    add("--takes", ("probs", "logits"), "what a function of rows takes (default: probs)")
+    add("--keyword NAME=VALUE", _keyword, "passed to the function; repeatable", action="append")
+    add("--dtype", _values.DTYPES, "of the input", "float32")
+    add("--device DEVICE", _values.device, "of the input", "cpu")
     widths = "the width of your model's rows; repeatable (default: 151665 and 262144; with --loop, only one: 128)"
-    add("--vocab-size", type=_values.integer(2, MAX_VOCAB_SIZE), action="append", metavar="V", help=widths)
-    add("--budget", type=_values.number(1e-3, 1e6), default=1.0, help="scales the number of draws (default: 1)")
-    add("--false-alarm", type=_values.number(1e-12, 0.5), default=1e-4, metavar="CHANCE", help="default: 1e-4")
-    add("--probe", choices=[*PROBES | LOOP_PROBES], action="append", help="run this probe alone; repeatable")
-    add("--seed", type=_values.seed, default=0, help="for PyTorch's default generator (default: 0)")
-    add("--format", choices=("text", "json"), default="text")
+    add("--vocab-size V", _values.integer(2, MAX_VOCAB_SIZE), widths, action="append")
+    add = _values.group(parser, "the audit")
+    add("--budget X", _values.number(1e-3, 1e6), "scales the number of draws", 1.0)
+    add("--false-alarm CHANCE", _values.number(1e-12, 0.5), "that a right sampler fails", 1e-4)
+    add("--probe", PROBES | LOOP_PROBES, "run this probe alone; repeatable", action="append")
+    add("--seed N", _values.seed, "for PyTorch's default generator", 0)
+    add("--format", ("text", "json"), "of the report", "text")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,8 +51,7 @@ def run(args: argparse.Namespace) -> int:
         head = {"version": 1, "function": args.function, "dtype": args.dtype, "passed": report.passed}
         print(json.dumps(head | dataclasses.asdict(report), indent=1))
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(harmless(str(report)).encode(encoding, "backslashreplace").decode(encoding))
+        print(harmless(str(report)))
     return 0 if report.passed else 1
 
 
@@ -78,13 +80,13 @@ def _load(target: str) -> Any:
     if source.endswith(".py") and not Path(source).is_file():
         raise FileNotFoundError(f"there is no file {source}")
     try:
-        found: Any = _import(source)
+        module = _import(source)
     except (Exception, SystemExit) as error:
         raise ImportError(f"cannot import {source}: {type(error).__name__}: {error}") from error
-    for part in name.split("."):
-        if not hasattr(found, part):
-            raise ValueError(f"{source} has no {name}")
-        found = getattr(found, part)
+    try:
+        found = operator.attrgetter(name)(module)
+    except AttributeError:
+        raise ValueError(f"{source} has no {name}") from None
     if not callable(found) and not isinstance(found, Sampler):
         raise TypeError(f"{target} is a {type(found).__name__}, not a function")
     return found

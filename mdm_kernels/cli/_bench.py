@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -65,25 +66,37 @@ def run(args: argparse.Namespace) -> int:
             torch.set_num_threads(args.threads)
         if device.type == "cuda":
             claims.enter_context(torch.cuda.device(device))
-        stored: dict[str, Any] = {"machine": machine.describe(device), "not_exact_because": {}, "cells": []}
+        facts = machine.describe(device)
+        stored: dict[str, Any] = {"machine": facts, "not_exact_because": {}, "cells": []}
         for text in (_measure_steps if args.confidence else _measure_draws)(args, device, stored):
             if args.json:
-                report.save(args.json, **stored)
+                _files.write_json(args.json, {"format": report.FORMAT, "version": report.VERSION, **stored})
             print(f"{text}\n", flush=True)
-        print(report.printable(machine.summary(stored["machine"])))
+        print(report.printable(machine.summary(facts)))
         if args.plot:
             report.plot(stored["cells"], args.plot)
-    results = (result for one in stored.get("steps", stored["cells"]) for result in one["results"])
-    own = [result for result in results if result["kind"] in ("ours", "variant", "yours")]
-    return int(any("problem" in one or "problem" in one.get("graph", {}) or not one["exact"] for one in own))
+    return int(any(cell.went_wrong(one["results"]) for one in stored.get("steps", stored["cells"])))
 
 
 def _measure_steps(args: argparse.Namespace, device: torch.device, stored: dict[str, Any]) -> Iterator[str]:
     """Adds each result to `stored`, and then yields its text. So does the next."""
-    for step in confidence.measure(device, cell.Budget(args.seconds), with_peers=args.peers != "none"):
-        stored.setdefault("steps", []).append(step)
-        stored["not_exact_because"] |= {one["name"]: confidence.ROUNDED for one in step["results"] if not one["exact"]}
-        yield report.shown(step)
+    names = mk.backends.available(device)
+    backends = [name for name in names if name in (device.type, "triton")] or names[:1]
+    for step in (confidence.CONFIDENCE, confidence.LLADA):
+        forms = [
+            one for one in confidence.contenders(step, device, backends) if args.peers != "none" or one.kind == "ours"
+        ]
+        results = cell.race(forms, step.rotation(device), cell.Budget(args.seconds), peaks=False)
+        measured = {
+            "case": step.name,
+            "shape": step.shape,
+            "dtype": "bfloat16",
+            "device": str(device),
+            "results": results,
+        }
+        stored.setdefault("steps", []).append(measured)
+        stored["not_exact_because"] |= {one.name: one.inexact for one in forms if one.inexact}
+        yield report.shown(measured)
 
 
 def _measure_draws(args: argparse.Namespace, device: torch.device, stored: dict[str, Any]) -> Iterator[str]:
@@ -92,7 +105,7 @@ def _measure_draws(args: argparse.Namespace, device: torch.device, stored: dict[
     run = writing.Writing(mk.models.load(args.model, revision=args.revision, device=device)) if args.model else None
     ours = peers.ours(mk.backends.available(device), takes, variants=True, on_gpu=device.type == "cuda")
     baselines = [] if args.peers == "none" else peers.peers(device, takes, compiled=args.peers == "all")
-    audits = {}
+    audited = functools.cache(functools.partial(mk.testing.audit, function, takes, budget=args.budget, device=device))
     for bank in _banks(args, device, takes, run):
         for rows in args.rows or [1024]:
             rotation, dtype = inputs.Rotation(bank, rows, device), bank.rows.dtype
@@ -102,16 +115,12 @@ def _measure_draws(args: argparse.Namespace, device: torch.device, stored: dict[
             with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the table.
                 if function:
                     own = yours.contender(function, rotation.first, takes)
-                    if dtype not in audits:
-                        audits[dtype] = mk.testing.audit(
-                            function, takes, budget=args.budget, dtype=dtype, device=device
-                        )
-                    contenders.append(yours.judged(own, audits[dtype]))
+                    contenders.append(yours.judged(own, audited(dtype=dtype)))
                 measured = cell.measure(contenders, rotation, cell.Budget(args.seconds, args.longest_call))
             del rotation  # Free it before the next is made.
             stored["cells"].append(measured)
             stored["not_exact_because"] |= {one.name: one.inexact for one in contenders if one.inexact}
-            yield yours.shown(measured, audits[dtype]) if function else report.shown(measured)
+            yield yours.shown(measured, audited(dtype=dtype)) if function else report.shown(measured)
     if run:
         stored["run_seconds"] = run.shares(function, takes)
         yield writing.describe(stored["run_seconds"])

@@ -3,31 +3,27 @@
 import argparse
 import contextlib
 import functools
-import importlib.metadata
 import math
-import platform
 import time
 from collections.abc import Callable, Mapping
 
 import torch
 
-import mdm_kernels as mk
 from mdm_kernels import backends
+from mdm_kernels._bench import cell, confidence, machine, peers, report, timing
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels._core.runner import work_device
 from mdm_kernels.backends import _guard, _registry
 from mdm_kernels.backends._cases import Case
-from mdm_kernels.cli import _doctor_cases, _doctor_timings, _one_line, _values
+from mdm_kernels.cli import _doctor_cases, _one_line, _values
 
 #: The kind of device that each fast backend is for.
 _HOMES = {"cpu": "cpu", "cuda": "cuda", "triton": "cuda"}
-#: Random123's published Philox4x32-10 for a key and counter of zero.
-_KNOWN_WORDS = [[0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]]
 #: The rows of most broad cases, by the backend that gives the answers.
 _BROAD_ROWS = {"cpu": 256, "reference": 16}
 #: For one backend's broad cases, which only Triton's compiler comes near.
 _BROAD_SECONDS = 80
+_TIMING = cell.Budget(seconds=0.3)
 
 Check = Callable[[], str | None]
 """Returns what is wrong, or None."""
@@ -38,13 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--full", action="store_true", help="add a broad comparison, CUDA graphs and timings: about two minutes"
     )
-
-
-def _check_stream(backend: str, device: torch.device) -> str | None:
-    kernels = _registry.select(backend, device)
-    zero = torch.zeros(1, dtype=torch.int64, device=work_device(kernels, device))
-    words = kernels.random_words(RngKeys(0), Purpose(0), zero)
-    return None if words.tolist() == _KNOWN_WORDS else "not Philox's published values"
 
 
 def _check_as_the_guard(backend: str, device: torch.device) -> str | None:
@@ -63,12 +52,7 @@ def _check_call(backend: str, device: torch.device, oracle: str, case: Case) -> 
 def _check_replay(backend: str, device: torch.device, oracle: str, case: Case) -> str | None:
     """Each replay has new logits and a new seed, so a launch that the graph missed, or a frozen value, shows."""
     static = Case(case.function, case.tensors, {**case.options, "seed": torch.tensor(0)}).to(device)
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
-        static.run(backend)  # Kernels are compiled and loaded before the capture.
-    with torch.cuda.graph(graph, stream=side):  # It first waits for the device.
-        results = static.run(backend)
+    graph, results = timing.captured(lambda: static.run(backend), device)
     for turn in (1, 2):
         rolled = tuple(tensor.roll(turn, 0) for tensor in case.tensors)
         fresh = Case(case.function, rolled, {**case.options, "seed": turn})
@@ -109,38 +93,17 @@ def _report(label: str, checks: Mapping[str, Check], seconds: float = math.inf) 
     return not faults
 
 
-def _versions() -> str:
-    versions = {"mdm-kernels": mk.__version__, "Python": platform.python_version(), "torch": torch.__version__}
-    for package in ("numpy", "triton"):
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            versions[package] = "not installed"
-    versions["CUDA"] = torch.version.cuda or "not in this torch"
-    return ", ".join(f"{name} {version}" for name, version in versions.items())
-
-
-def _describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        return f"{device} ({torch.cuda.get_device_name(device)}, sm_{major}{minor})"
-    if device.type == "cpu":
-        vectors = getattr(_registry.load("cpu"), "instruction_set", None)
-        return f"cpu ({', '.join(filter(None, [platform.machine(), vectors]))})"
-    return str(device)
-
-
 def _check_device(device: torch.device) -> dict[str, bool]:
     """Each backend that is present -> whether it passed."""
-    print(f'\n{_describe(device)}: backend="auto" is {backends.available(device)[0]}', flush=True)
+    print(f"{device}: {machine.summary(machine.describe(device))}")
+    print(f'  backend="auto" is {backends.available(device)[0]}')
     passed = {}
     for backend in (*_HOMES, "reference"):
         problem = _registry.problem(backend, device)
         if problem is None:
             checks: dict[str, Check] = {
-                "the random stream": functools.partial(_check_stream, backend, device),
-                **_checks(_check_call, _doctor_cases.basic(), backend, device, "reference"),
                 "the guard's cases": functools.partial(_check_as_the_guard, backend, device),
+                **_checks(_check_call, _doctor_cases.basic(), backend, device, "reference"),
             }
             passed[backend] = _report(f"  {backend:<10}", checks)
         elif _HOMES.get(backend) == device.type:
@@ -173,18 +136,31 @@ def _check_in_full(device: torch.device, passed: dict[str, bool]) -> bool:
             checks = _checks(_check_replay, _doctor_cases.capturable(), backend, device, _oracle(backend, passed))
             passed[backend] &= _report(f"    {backend:<21}", checks)
     try:
-        for line in _doctor_timings.table(device, [backend for backend in own if passed[backend]]):
-            print(f"  {line}")
+        return _time(device, [backend for backend in own if passed[backend]]) and all(passed.values())
     except Exception as error:  # After a backend's fault, the device may refuse all work.
         print(f"  timings: FAILED\n    {_error(error)}")
         return False
-    return all(passed.values())
+
+
+def _time(device: torch.device, names: list[str]) -> bool:
+    """Print a table of draws and steps, as `bench` would. Returns whether ours were right."""
+    if device.type not in ("cpu", "cuda"):
+        print(f"  timings: not run on {device.type}")
+        return True
+    contenders = [
+        *peers.yardsticks(device),
+        *peers.ours(names, on_gpu=device.type == "cuda"),
+        *(one for one in peers.peers(device) if one.name == "two-level float64"),
+        *confidence.contenders(confidence.CONFIDENCE, device, names),
+    ]
+    measured = cell.measure(contenders, confidence.CONFIDENCE.rotation(device), _TIMING, peaks=False)
+    print(f"\n{report.shown(measured)}")
+    return not cell.went_wrong(measured["results"])
 
 
 def run(args: argparse.Namespace) -> int:
     """The status is 1 if a backend that is present fails or gives other results. An absent one is no fault."""
     started = time.monotonic()
-    print(_versions())
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     healthy, models = True, set()
     for device in [torch.empty(0, device=args.device).device] if args.device else [CPU, *gpus]:
@@ -197,10 +173,11 @@ def run(args: argparse.Namespace) -> int:
             elif args.full:
                 healthy &= _check_in_full(device, passed)
             models.add(model)
+        print()
     if not gpus and not args.device:
-        print("\ncuda: no GPU" + (", so no GPU kernel or CUDA graph was checked or timed" if args.full else ""))
+        print("cuda: no GPU" + (", so no GPU kernel or CUDA graph was checked or timed" if args.full else ""))
         for backend in ("cuda", "triton"):
             print(f"  {backend:<10} absent: {_one_line(_registry.problem(backend, torch.device('cuda')))}")
     if args.full:
-        print(f"\n{'No check failed' if healthy else 'A check FAILED'}. This took {time.monotonic() - started:.0f} s.")
+        print(f"{'No check failed' if healthy else 'A check FAILED'}. This took {time.monotonic() - started:.0f} s.")
     return 0 if healthy else 1

@@ -1,4 +1,4 @@
-"""What the doctor compares: calls of the public functions, on the inputs that the guard uses."""
+"""What the doctor compares: calls of the public functions, which the guard's cases do not make."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import mdm_kernels as mk
-from mdm_kernels.backends._cases import MASK, VOCABULARY, Case, crowded_cutoffs, near_edges, near_ties, varied_logits
+from mdm_kernels.backends._cases import MASK, VOCABULARY, Case, near_edges, near_ties, varied_logits
 
 
 def _seeded(function: Callable[..., Any], *tensors: Tensor, **options: Any) -> Case:
@@ -36,60 +36,64 @@ def _mostly_masks(batch: int, length: int) -> Tensor:
     return torch.where(places % 3 == 1, places, MASK)
 
 
-@functools.cache
-def basic() -> dict[str, Case]:
+def _stepping(logits: Tensor) -> Callable[..., Case]:
+    """Makes the case of a step on two sequences, which share these rows."""
+    x, by_sequence = _mostly_masks(2, len(logits) // 2), logits.unflatten(0, (2, -1))
+    return lambda function, **options: _seeded(function, x, by_sequence, mask_id=MASK, **options)
+
+
+def _tied(dtype: torch.dtype, **options: Any) -> Case:
+    return _seeded(
+        mk.confidence_step, torch.full((1, 8), MASK), near_ties(dtype)[None], mask_id=MASK, count=4, **options
+    )
+
+
+def basic(rows: int = 8) -> dict[str, Case]:
     """With the guard's, they reach every kernel. They share shapes and formats, since Triton compiles for each."""
-    logits = varied_logits(8)
+    logits = varied_logits(rows)
     spoiled = logits.clone()
     spoiled[1, 7], spoiled[2, -1], spoiled[3] = math.nan, math.inf, -math.inf
-    step = (_mostly_masks(2, 4), logits.view(2, 4, -1))
-    own_options = {"top_k": torch.tensor([0, 40]).repeat(4), "allowed": torch.arange(VOCABULARY) % 3 > 0}
+    draw, step = functools.partial(_seeded, mk.sample, logits), _stepping(logits)
     return {
-        "inverse CDF": _seeded(mk.sample, logits, temperature=0.8, exclude=[0, 9000]),
-        "u near an edge": Case(mk.sample, (logits,), {"uniforms": near_edges(logits)}),
-        "Gumbel": _seeded(mk.sample, logits, method="gumbel"),
-        "filters": _seeded(mk.sample, logits, top_k=500, top_p=0.9, min_p=1e-4),
-        "a crowd below the cutoff": _seeded(mk.sample, crowded_cutoffs(), top_k=4),
+        "inverse CDF": draw(temperature=0.8, exclude=[0, 9000]),
+        "filters": draw(top_k=500, top_p=0.9, min_p=1e-4),
         "scores": _seeded(mk.sample_scored, logits, temperature=0, scores="raw"),
         "short rows of weights": _seeded(mk.sample_probs, varied_logits(40, torch.float32, 33).abs()),
         "invalid rows": _seeded(mk.sample, spoiled, check=False),
-        "a mask and a filter for each row": _seeded(mk.sample, logits, **own_options),
-        "first hitting": _seeded(mk.first_hitting_step, *step, mask_id=MASK, count=2),
-        "an ancestral step": _seeded(mk.ancestral_step, *step, mask_id=MASK, t=0.5, s=0.2, remask="cap", eta=0.4),
-        "a confidence step": _seeded(mk.confidence_step, *step, mask_id=MASK, count=2, temperature=0),
+        "a mask and a filter for each row": draw(
+            top_k=torch.arange(rows) % 2 * 40, allowed=torch.arange(VOCABULARY) % 3 > 0
+        ),
+        "first hitting": step(mk.first_hitting_step, count=2),
+        "a remasking step": step(mk.ancestral_step, t=0.5, s=0.2, remask="cap", eta=0.4),
+        "a confidence step": step(mk.confidence_step, count=2, temperature=0),
     }
 
 
-def _steps_without_masks(rows: int) -> dict[str, Case]:
-    """And SEDD's, whose scores are scaled so that some masks stay."""
-    logits = varied_logits(rows).view(2, rows // 2, -1)
-    log_scores = (logits.float().log_softmax(-1) - 0.5).bfloat16()
-    x = _mostly_masks(2, rows // 2)
+def capturable(rows: int = 8) -> dict[str, Case]:
+    """Triton has compiled nearly all of their kernels for the basic cases and the guard's."""
+    logits = varied_logits(rows)
+    x, by_sequence = _mostly_masks(2, rows // 2), logits.unflatten(0, (2, -1))
+    log_scores = by_sequence.log_softmax(-1) - 0.5  # Scaled so that some masks stay.
     return {
-        "a uniform step": _seeded(mk.uniform_step, x, logits, t=0.7, s=0.3),
-        "an entropy-bound step": _seeded(mk.entropy_bound_step, x, logits, entropy_bound=3.0),
+        **basic(rows),
+        "Gumbel": _seeded(mk.sample, logits, method="gumbel"),
+        "log_prob": _seeded(mk.log_prob, logits, logits.argmin(-1)),
+        "a uniform step": _seeded(mk.uniform_step, x, by_sequence, t=0.7, s=0.3),
+        "an entropy-bound step": _seeded(mk.entropy_bound_step, x, by_sequence, entropy_bound=3.0),
         "a SEDD step": _seeded(mk.sedd_step, x, log_scores, t=0.7, s=0.3, mask_id=MASK),
     }
-
-
-def capturable() -> dict[str, Case]:
-    """Those that take a seed. Triton has compiled nearly all of their kernels for the basic cases."""
-    logits = varied_logits(8)
-    seeded = {name: case for name, case in basic().items() if "seed" in case.options}
-    return {**seeded, "log_prob": _seeded(mk.log_prob, logits, logits.argmin(-1)), **_steps_without_masks(8)}
 
 
 def _in_format(dtype: torch.dtype, rows: int) -> dict[str, Case]:
     logits = varied_logits(rows, dtype)
     likely = logits.topk(3).indices[torch.arange(rows), torch.arange(rows) % 3]
-    ties = (torch.full((1, 8), MASK), near_ties(dtype)[None])
     cases = {
         "inverse CDF": _seeded(mk.sample, logits),
         "u near an edge": Case(mk.sample, (logits,), {"uniforms": near_edges(logits)}),
         "Gumbel": _seeded(mk.sample, logits, method="gumbel", temperature=1.3),
         "top-p": _seeded(mk.sample, logits, top_p=0.9),
         "scores": _seeded(mk.sample_scored, logits, temperature=0.7),
-        "near ties in entropy": _seeded(mk.confidence_step, *ties, mask_id=MASK, count=4, rank="entropy"),
+        "near ties in entropy": _tied(dtype, rank="entropy"),
         "log_prob": Case(mk.log_prob, (logits, likely), {}),
         "log_prob's gradient": Case(_gradient, (logits, likely), {"temperature": 0.7}, gives_weights=True),
     }
@@ -113,29 +117,32 @@ def _options(rows: int) -> dict[str, Case]:
         "the gradient under top-k": Case(_gradient, (logits, logits.argmax(-1)), {"top_k": 50}, gives_weights=True),
         "a bias": draw(bias=torch.arange(VOCABULARY).sin()),
         "a bitmask": draw(allowed=torch.arange(-(-VOCABULARY // 32), dtype=torch.int32) * 40_503),
-        "greedy": draw(temperature=0),
         "weights": _seeded(mk.sample_probs, logits.float().softmax(-1).bfloat16()),
     }
 
 
 def _steps(rows: int) -> dict[str, Case]:
-    x, logits = _mostly_masks(2, rows // 2), varied_logits(rows).view(2, rows // 2, -1)
-    ties = (torch.full((1, 8), MASK), near_ties()[None])
-    confident = functools.partial(_seeded, mk.confidence_step, x, logits, mask_id=MASK)
+    step = _stepping(varied_logits(rows))
+    confident = functools.partial(step, mk.confidence_step)
     run = functools.partial(_seeded, _generated, _mostly_masks(2, 6), varied_logits(11))
     return {
-        "first hitting": _seeded(mk.first_hitting_step, x, logits, mask_id=MASK, count=torch.tensor([1, rows // 4])),
+        "a count for each sequence": step(mk.first_hitting_step, count=torch.tensor([1, rows // 4])),
         "first_hit": _seeded(mk.first_hit, _mostly_masks(4, 3000), t=1.0, mask_id=MASK, count=40),
-        "unmask": _seeded(mk.unmask, x, torch.tensor([[0, 2], [3, -1]]), logits[:, :2].clone(), mask_id=MASK),
-        "an ancestral step": _seeded(mk.ancestral_step, x, logits, t=0.8, s=0.3, mask_id=MASK),
+        "unmask": _seeded(
+            mk.unmask,
+            _mostly_masks(2, 4),
+            torch.tensor([[0, 2], [3, -1]]),
+            varied_logits(4).view(2, 2, -1),
+            mask_id=MASK,
+        ),
+        "an ancestral step": step(mk.ancestral_step, t=0.8, s=0.3),
         **{f"a rank by {rank}": confident(rank=rank, count=3) for rank in ("probability", "margin", "random")},
         "a threshold": confident(threshold=0.3, temperature=0),
         "a factor": confident(factor=2.0, temperature=0),
         "an entropy bound": confident(entropy_bound=3.0),
         "noisy ranks": confident(noise=2.0, count=3),
         "edits of known tokens": confident(edit=0.3),
-        "near ties in margin": _seeded(mk.confidence_step, *ties, mask_id=MASK, count=4, rank="margin", temperature=0),
-        **_steps_without_masks(rows),
+        "near ties in margin": _tied(torch.bfloat16, rank="margin", temperature=0),
         "a run by first hitting": run(sampler=mk.FirstHitting()),
         "a run by confidence": run(sampler=mk.Confidence()),
     }
@@ -159,6 +166,7 @@ def broad(rows: int) -> dict[str, Case]:
     """Most have `rows` rows, a multiple of 8. What more users need comes first, in case time runs out."""
     return {
         **_in_format(torch.bfloat16, rows),
+        **capturable(rows),
         **_steps(rows),
         **_in_format(torch.float32, rows),
         **_in_format(torch.float16, rows),

@@ -10,9 +10,9 @@ from torch import Tensor
 from mdm_kernels import backends
 from mdm_kernels._bench import cell, inputs, peers, report
 from mdm_kernels._core import checks
-from mdm_kernels._core.limits import DTYPES, MAX_VOCABULARY
+from mdm_kernels._core.limits import MAX_VOCABULARY
 from mdm_kernels.testing._audit import Report, audit
-from mdm_kernels.testing._subject import Broken, ids_from
+from mdm_kernels.testing._subject import Broken, check_dtype, draw_with
 
 _NAME = "your function"
 
@@ -34,9 +34,7 @@ def contender(fn: Callable[[Tensor], Any], rows: Tensor, takes: peers.Takes) -> 
     """Raises a ValueError unless `fn` gives an id for each of these rows."""
     own = rows.clone()
     try:
-        ids_from(
-            lambda: fn(own), f"{takes} of shape {list(rows.shape)} in {rows.dtype}", [(len(rows),), (len(rows), 1)]
-        )
+        draw_with(fn, own, takes)
     except Broken as error:
         raise ValueError(f"{_NAME} cannot be timed. {error}") from error
     return peers.Contender(_NAME, "yours", fn, capturable=False, overwrites=not torch.equal(own, rows))
@@ -77,8 +75,7 @@ def bench(
     place = torch.empty(0, device=device).device  # With its index.
     rows = checks.integer("rows", rows, 1)
     vocab_size = checks.integer("vocab_size", vocab_size, 1, MAX_VOCABULARY)
-    if dtype not in DTYPES:
-        raise TypeError(f"dtype must be torch.float16, bfloat16, float32 or float64, got {dtype!r}")
+    check_dtype(dtype)
     inputs.check_fit(rows, vocab_size, dtype.itemsize, place)
     bank = inputs.Bank("zipf", inputs.synthetic("zipf", vocab_size), dtype, takes)
     rotation = inputs.Rotation(bank, rows, place)

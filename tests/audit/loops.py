@@ -4,7 +4,7 @@ import torch
 
 
 def gumbel(*shape, dtype=torch.float64):
-    return -(-torch.rand(shape, dtype=dtype).log()).log()
+    return torch.rand(shape, dtype=dtype).log_().neg_().log_().neg_()
 
 
 def fresh(logits, step):

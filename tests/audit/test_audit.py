@@ -1,7 +1,5 @@
 import functools
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -48,11 +46,13 @@ def test_float32_gumbel_is_rejected():
 
 @pytest.mark.toolchain
 def test_float64_gumbel_compiled_by_inductor_is_rejected():
-    noise = torch.compile(torch.rand_like, dynamic=True)(torch.empty(64, dtype=torch.float64))
-    if not torch.equal(noise, noise.float().double()):
-        pytest.skip("this release of Inductor makes true float64 noise")
     options = {"budget": 0.42, "false_alarm": 0.01}  # Its noise is slow. benchmarks/results has the default's verdict.
-    assert "stay masked too long" in failure("float64 Gumbel, compiled by Inductor", "ancestral", **options)
+    report = audit(CASES["float64 Gumbel, compiled by Inductor"].function, probes=["ancestral"], **options)
+    if report:  # Only now is a second compilation worth its time.
+        noise = torch.compile(torch.rand_like, dynamic=True)(torch.empty(64, dtype=torch.float64))
+        if not torch.equal(noise, noise.float().double()):
+            pytest.skip("this release of Inductor makes true float64 noise")
+    assert "stay masked too long" in report.findings[0].message and not report
 
 
 @compiled
@@ -124,18 +124,12 @@ def test_the_named_widths_replace_the_default_ones():
     assert "only id 262,144 is possible, it drew 0." in repr(wrapping_at(2**18, vocab_size=2**18 + 1))
 
 
-@pytest.mark.slow
-def test_a_failed_assertion_gives_the_verdict_and_the_cause_in_one_whole_line(tmp_path):
-    (tmp_path / "test_theirs.py").write_text(
-        "import mdm_kernels as mk\n"
-        "def cold(logits): return mk.sample(logits, temperature=0.5)\n"
-        "def test_it(): assert mk.testing.audit(cold, 'logits', probes=['support', 'bulk'], budget=0.01)\n"
-    )
-    words = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--rootdir", tmp_path, tmp_path]
-    shown = subprocess.run(words, capture_output=True, text=True).stdout
-    line = next(line for line in shown.splitlines() if line.startswith("E "))
-    assert "assert <FAILED: bulk. " in line and line.endswith(".>")
-    assert "\\n" not in shown and "..." not in line
+def test_a_failed_assertion_gives_the_verdict_and_the_cause_in_one_whole_line():
+    with pytest.raises(AssertionError) as caught:  # pytest writes the message, as it would in a user's test.
+        assert audit(functools.partial(mk.sample, temperature=0.5), "logits", probes=["support", "bulk"], budget=0.01)
+    line = str(caught.value).splitlines()[0]
+    assert line.startswith("assert <FAILED: bulk. ") and line.endswith(".>")
+    assert "\\n" not in line and "..." not in line
 
 
 def test_a_long_verdict_fits_what_pytest_shows_and_leads_with_the_root_cause():

@@ -1,6 +1,7 @@
 """The commands in benchmarks/, at tiny sizes."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -138,8 +139,10 @@ def test_the_commands_fill_every_table_and_leave_the_prose_alone(tmp_path, capsy
         report.filled(after.replace("<!-- end -->", "", 1), page.name, tmp_path)
 
 
-def test_the_demo_writes_text_and_names_its_backend(capsys):
+def test_the_demo_names_its_backend_and_writes_the_same_text_in_fewer_calls(capsys):
     demo.main(rows=4, vocabulary=257, seconds=1e-4)
     printed = capsys.readouterr().out
     assert f"Backend: {mk.backends.available('cpu')[0]}" in printed and "float32 Gumbel" in printed
     assert "And the king said" in printed and "[MASK]" not in printed
+    plain, ahead = map(int, re.findall(r"in (\d+) calls", printed))
+    assert "the same text" in printed and ahead < plain / 2

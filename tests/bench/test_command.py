@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import mdm_kernels as mk
+from benchmarks import _parts
 from mdm_kernels._bench import cell, inputs, memory, peers, report, writing
 from mdm_kernels.cli import main
 
@@ -30,7 +31,7 @@ def test_every_combination_reaches_the_table_the_json_and_the_plot(tmp_path, cap
     out, picture = tmp_path / "new" / "out.json", tmp_path / "out.png"
     words = ["--vocab", 33, "--dtype", "float32", "bfloat16", "--peers", "eager", "--json", out, "--plot", picture]
     assert bench(*words) == 0
-    stored, printed = report.load(out), capsys.readouterr().out
+    stored, printed = _parts.read(out), capsys.readouterr().out
     assert [(one["rows"], one["vocab"], one["dtype"]) for one in stored["cells"]] == [
         (4, 33, "float32"),
         (4, 33, "bfloat16"),
@@ -147,14 +148,14 @@ def test_newer_and_foreign_results_are_refused(tmp_path):
     for stored, message in [({"format": report.FORMAT, "version": 2}, "upgrade"), ([1], "not a file of benchmark")]:
         path.write_text(json.dumps(stored))
         with pytest.raises(ValueError, match=message):
-            report.load(path)
+            _parts.read(path)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_every_fast_backend_is_timed_and_replayed_beside_a_copy(tmp_path):
     assert bench("--device", "cuda", "--vocab", 4099, "--json", tmp_path / "out.json") == 0
-    found = {result["name"]: result for result in report.load(tmp_path / "out.json")["cells"][0]["results"]}
+    found = {result["name"]: result for result in _parts.read(tmp_path / "out.json")["cells"][0]["results"]}
     fast = [
         f"mdm_kernels Gumbel ({backend})" for backend in mk.backends.available("cuda") if backend in ("cuda", "triton")
     ]

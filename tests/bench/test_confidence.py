@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import _parts
 from mdm_kernels._bench import confidence, report
 from mdm_kernels.cli import main
 from mdm_kernels.compat import fast_dllm, llada
@@ -10,8 +11,10 @@ from mdm_kernels.compat import fast_dllm, llada
 
 @pytest.fixture(autouse=True)
 def tiny_shapes(monkeypatch):
-    monkeypatch.setattr(confidence, "CONFIDENCE", confidence.Shape(2, 0, 4, 50, 49))
-    monkeypatch.setattr(confidence, "LLADA", confidence.Shape(1, 3, 8, 70, 66))
+    monkeypatch.setattr(
+        confidence, "CONFIDENCE", confidence.CONFIDENCE._replace(batch=2, block=4, vocabulary=50, mask_id=49)
+    )
+    monkeypatch.setattr(confidence, "LLADA", confidence.LLADA._replace(prompt=3, block=8, vocabulary=70, mask_id=66))
 
 
 def bench(*words):
@@ -23,7 +26,7 @@ def bench(*words):
 
 def test_both_steps_reach_the_table_and_the_json_beside_their_plain_forms(tmp_path, capsys):
     assert bench("--json", tmp_path / "out.json") == 0
-    stored, printed = report.load(tmp_path / "out.json"), capsys.readouterr().out
+    stored, printed = _parts.read(tmp_path / "out.json"), capsys.readouterr().out
     assert [(step["case"], step["shape"]) for step in stored["steps"]] == [
         ("confidence step", [2, 4, 50]),
         ("LLaDA step", [1, 11, 70]),
@@ -47,7 +50,7 @@ def two_tokens(transfer):
     ("module", "name", "fault"),
     [(llada, "generate", right_tokens_in_the_wrong_order), (fast_dllm, "get_transfer_index", two_tokens)],
 )
-def test_a_swap_that_differs_from_the_reference_fails_the_command(module, name, fault, monkeypatch, capsys):
+def test_a_replacement_that_differs_from_the_reference_fails_the_command(module, name, fault, monkeypatch, capsys):
     torch.manual_seed(0)
     monkeypatch.setattr(module, name, fault(getattr(module, name)))
     assert bench("--peers", "none") == 1
@@ -75,5 +78,5 @@ def test_graph_times_and_failures_reach_the_table():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_the_steps_are_also_replayed(tmp_path):
     assert bench("--device", "cuda", "--json", tmp_path / "out.json") == 0
-    for step in report.load(tmp_path / "out.json")["steps"]:
+    for step in _parts.read(tmp_path / "out.json")["steps"]:
         assert {one["kind"] for one in step["results"] if "seconds" in one.get("graph", {})} == {"ours", "peer"}

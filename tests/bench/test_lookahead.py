@@ -1,10 +1,8 @@
-import re
-
 import pytest
 import torch
 
 import mdm_kernels as mk
-from benchmarks import _lookahead_calls, _parts, demo, lookahead
+from benchmarks import _lookahead_calls, _parts, lookahead
 
 
 @pytest.mark.slow
@@ -28,10 +26,3 @@ def test_only_the_first_changed_draw_is_put_down_to_rounding():
 
     assert _lookahead_calls.first_change(run(5, 6, 7, 8), run(5, 6, 7, 8)) is None
     assert _lookahead_calls.first_change(run(5, 6, 7, 8), run(0, 6, 0, 8)) == 2
-
-
-def test_the_demo_writes_the_same_text_in_fewer_calls(capsys):
-    demo.main(rows=4, vocabulary=257, seconds=1e-4)
-    printed = capsys.readouterr().out
-    plain, ahead = map(int, re.findall(r"in (\d+) calls", printed))
-    assert "the same text" in printed and ahead < plain / 2

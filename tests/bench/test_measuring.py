@@ -138,11 +138,11 @@ def test_contenders_take_turns_and_the_median_ignores_warm_up_and_outliers():
     assert sum(before != after for before, after in itertools.pairwise(order)) > timed["noisy"].runs
 
 
-@pytest.mark.parametrize(("rows", "window"), [(1, None), (3, None), (21, None), (21, 4)])
-def test_inputs_do_not_repeat_within_the_span_and_hold_the_banks_rows(rows, window):
+@pytest.mark.parametrize("rows", [1, 3, 21])
+def test_inputs_do_not_repeat_within_the_span_and_hold_the_banks_rows(rows):
     source = rotation(rows, span=2**15)
-    count = len(source.copies) * (rows // (window or rows))
-    taken = source.take(count + 1, window)
+    count = len(source.copies)
+    taken = source.take(count + 1)
     starts = [one.data_ptr() for one in taken]
     assert len(set(starts)) == count and starts[-1] == starts[0]
     assert max(starts) - min(starts) >= 2**15 - 2 * max(512, source.first.nbytes)
@@ -224,14 +224,14 @@ def test_graph_replay_on_a_mock_gpu_evicts_outside_the_events_and_divides_by_the
         "graph": capture,
         "CUDAGraph": lambda: types.SimpleNamespace(replay=lambda: log.append("replay")),
         "stream": contextlib.nullcontext,
-        **dict.fromkeys(("Stream", "current_stream", "synchronize"), lambda device: stream),
+        **dict.fromkeys(("Stream", "current_stream"), lambda device: stream),
     }
     for name, mock in mocks.items():
         monkeypatch.setattr(torch.cuda, name, mock)
     on_gpu = [types.SimpleNamespace(device=torch.device("cuda", 0))] * 2
     run = timing.graph_timer(lambda logits: log.append("call"), on_gpu, lambda: log.append("evict"))
     assert run(100) == 0.004
-    assert log == ["call", "begin", "call", "call", "end", "evict", "event", "replay", "event", "wait"]
+    assert log == ["call", "call", "begin", "call", "call", "end", "evict", "event", "replay", "event", "wait"]
 
 
 def test_a_failed_capture_is_reported_beside_the_other_replays(monkeypatch):

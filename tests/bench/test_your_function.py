@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels._bench import inputs, report, writing
+from benchmarks import _parts
+from mdm_kernels._bench import inputs, writing
 from mdm_kernels.cli import main
 from mdm_kernels.testing import _bench
 
@@ -52,7 +53,7 @@ def bench(name, *words):
 
 
 def stored():
-    return {result["name"]: result for result in report.load(Path("out.json"))["cells"][0]["results"]}
+    return {result["name"]: result for result in _parts.read(Path("out.json"))["cells"][0]["results"]}
 
 
 def test_a_right_function_is_timed_beside_the_others(capsys):
@@ -92,7 +93,7 @@ def test_a_models_run_is_shared_out(monkeypatch, capsys):
     monkeypatch.setattr(mk.models, "load", lambda *args, **options: model)
     assert bench("right", "--model", "any", "--rows", "4") == 0
     assert "Sampling with your function" in capsys.readouterr().out
-    assert all(report.load(Path("out.json"))["run_seconds"][name] > 0 for name in ("model", "ours", "yours"))
+    assert all(_parts.read(Path("out.json"))["run_seconds"][name] > 0 for name in ("model", "ours", "yours"))
     text = writing.describe({"model": 3.0, "ours": 1.0, "yours": 9.0})
     assert "1.00 s, which is 25.0%" in text and "9.00 s, which is 75.0%" in text
 

@@ -77,9 +77,9 @@ def doctor(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("stand_in", "message"),
     [
-        (InFloat32, "u near an edge: "),
+        (InFloat32, "the guard's cases: u near an edge: "),
         (WrongScores, "scores: a score is more than 1e-5 off"),
-        (WrongStream, "the random stream: not Philox's"),
+        (WrongStream, "the guard's cases: random words"),
         (Unranked, "a confidence step: "),
         (Crashing, "first hitting: KeyError"),
     ],
@@ -88,7 +88,7 @@ def doctor(monkeypatch, capsys):
 def test_a_faulty_backend_is_named_and_fails_the_command(doctor, stand_in, message):
     status, output = doctor(stand_in)
     assert status == 1
-    assert f"cpu        FAILED\n    {message}" in output
+    assert f"\n    {message}" in output.partition("cpu        FAILED")[2]
     assert "reference  ok" in output
     assert "\x1b" not in output
 
@@ -102,7 +102,7 @@ def test_a_cutoff_that_is_a_few_steps_low_is_seen_in_the_cuda_kernels(doctor):
     assert "cpu        ok" in output
     status, output = doctor(EndsEarly)
     assert status == 1
-    assert "cpu        FAILED\n    a crowd below the cutoff: " in output
+    assert "cpu        FAILED\n    the guard's cases: top-k in a crowd: " in output
 
 
 def test_an_absent_backend_gets_its_reason_and_is_no_fault(doctor):
@@ -117,7 +117,7 @@ def test_this_machine_with_its_gpus_hidden():
     command = [sys.executable, "-m", "mdm_kernels", "doctor"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.startswith(f"mdm-kernels {__version__}, Python ")
+    assert f"mdm_kernels {__version__}" in done.stdout
     assert f"torch {torch.__version__}" in done.stdout
     assert all(f"{name:<10} ok" in done.stdout for name in backends.available("cpu"))
     assert all(f"{name:<10} absent: " in done.stdout.partition("cuda: no GPU")[2] for name in ("cuda", "triton"))

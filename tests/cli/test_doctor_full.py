@@ -5,11 +5,11 @@ import re
 import pytest
 import torch
 
-from mdm_kernels._bench import cell, confidence
+from mdm_kernels._bench import cell, confidence, machine
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels.backends import _registry
 from mdm_kernels.backends._cpu import Cpu
-from mdm_kernels.cli import _doctor, _doctor_cases, _doctor_timings, main
+from mdm_kernels.cli import _doctor, _doctor_cases, main
 from tests.devices.rehearsal import STATE, rehearsal
 
 pytestmark = [
@@ -66,8 +66,9 @@ class LosesFaintWeights(Right):
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(_doctor, "_BROAD_ROWS", {"cpu": 8, "reference": 8})
-    monkeypatch.setattr(_doctor_timings, "_SHAPE", confidence.Shape(2, 0, 4, 300, 299))
-    monkeypatch.setattr(_doctor_timings, "_BUDGET", cell.Budget(seconds=0.001))
+    monkeypatch.setattr(confidence, "CONFIDENCE", confidence.CONFIDENCE._replace(block=2, vocabulary=300, mask_id=299))
+    monkeypatch.setattr(machine, "cache_bytes", lambda device: 2**14)
+    monkeypatch.setattr(_doctor, "_TIMING", cell.Budget(seconds=0.001))
 
 
 def rehearse(capsys, *kernels):
@@ -76,8 +77,10 @@ def rehearse(capsys, *kernels):
     return status, capsys.readouterr().out
 
 
-def timed(output, columns):
-    return re.findall(r"^    (\S.*?)" + r" +[\d,]+\.\d" * columns + "$", output, re.MULTILINE)
+def timed(output, times):
+    """The names of the rows that have that many times: one eager, and one in a graph."""
+    rows = (line for line in output.splitlines() if len(re.findall(r"\| [\d,.]+ [mu]?s ", line)) == times)
+    return {row.split("|")[1].strip() for row in rows}
 
 
 def test_with_no_gpu_it_does_what_it_can_and_says_so(capsys, monkeypatch):
@@ -86,7 +89,7 @@ def test_with_no_gpu_it_does_what_it_can_and_says_so(capsys, monkeypatch):
     assert main(["doctor", "--full"]) == 0
     output = capsys.readouterr().out
     assert re.search(rf"cpu with reference +ok, {len(_doctor_cases.broad(8))} checks\n", output)
-    assert {"a draw, cpu", "a confidence step, cpu"} < {*timed(output, 1)}
+    assert {"mdm_kernels inverse CDF (cpu)", "confidence_step (cpu)"} < timed(output, 1)
     assert "no GPU, so no GPU kernel or CUDA graph was checked or timed" in output
     assert "No check failed" in output
 
@@ -96,8 +99,8 @@ def test_a_right_backend_is_timed_and_one_that_is_wrong_in_one_format_is_not(cap
     assert status == 1
     assert re.search(r"cuda with cpu +ok, \d+ checks\n +triton with cpu +FAILED\n +\S.* in float16: ", output)
     assert re.search(r"replay:\n +cuda +ok, \d+ checks\n +triton +ok", output)
-    assert {"a draw, cuda", "a confidence step, cuda", "a draw, PyTorch in float64"} < {*timed(output, 2)}
-    assert "a draw, triton" not in output
+    assert {"mdm_kernels inverse CDF (cuda)", "confidence_step (cuda)", "two-level float64"} < timed(output, 2)
+    assert "(triton)" not in output
     assert "A check FAILED" in output
 
 
@@ -109,7 +112,7 @@ def test_a_fault_that_only_a_replay_shows(wrong, name):
         assert _doctor._check_replay("cuda", gpu.device, "cpu", case).startswith("in replay 1, ")
 
 
-def test_a_wait_during_a_capture_is_reported(capsys):
+def test_a_host_sync_during_a_capture_is_reported(capsys):
     with rehearsal(WaitsForTheSeed) as gpu:
         checks = _doctor._checks(_doctor._check_replay, _doctor_cases.capturable(), "cuda", gpu.device, "cpu")
         assert not _doctor._report("cuda", checks)
@@ -129,4 +132,4 @@ def test_a_gpu_with_no_kernels_of_its_own_gets_no_graphs(capsys, monkeypatch):
     assert status == 0
     assert re.search(r"cpu with reference +ok, 1 checks; no time for \d+ more", output)
     assert "CUDA graph replay: not run" in output
-    assert "a draw, cpu" in timed(output, 1)
+    assert {"mdm_kernels inverse CDF (cpu)", "confidence_step (cpu)"} < timed(output, 1)

@@ -120,6 +120,7 @@ def rehearsal(kernels, triton=None):
         "device_count": lambda: 1,
         "get_device_capability": lambda _: (9, 0),
         "get_device_name": lambda _: "a fake",
+        "get_device_properties": lambda _: SimpleNamespace(name="a fake", major=9, minor=0, total_memory=2**30),
         "get_sync_debug_mode": lambda: STATE.sync_debug_mode,
         "graph": lambda graph, stream=None: _capturing(fake, graph),
         "set_sync_debug_mode": lambda mode: setattr(STATE, "sync_debug_mode", mode),

@@ -346,11 +346,11 @@ def test_a_swapped_loop_keeps_to_its_budget_and_waits_only_at_its_end(gpu, name)
     assert not any(cost(step).syncs for step in steps)
 
 
-@pytest.mark.parametrize("forms", [confidence._confidence_forms, confidence._llada_forms])
-def test_a_graph_can_hold_every_form_that_bench_captures(gpu, forms):
-    shape = confidence.Shape(batch=1, prompt=2, block=6, vocabulary=calls.VOCABULARY, mask_id=MASK)
+@pytest.mark.parametrize("step", [confidence.CONFIDENCE, confidence.LLADA])
+def test_a_graph_can_hold_every_form_that_bench_captures(gpu, step):
+    step = step._replace(batch=1, prompt=2, block=6, vocabulary=calls.VOCABULARY, mask_id=MASK)
     inputs = gpu.put(calls.inputs(batch=1))
-    for form in forms(shape, confidence._half_decoded(shape, gpu.device)):
+    for form in confidence.contenders(step, gpu.device, ["cuda"]):
         gpu.is_capturing = form.capturable
         events = gpu.record(lambda form=form: form.function(inputs.logits))[1]
         assert bool(of_kind("wait", events)) != form.capturable, form.name

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import mdm_kernels as mk
+from benchmarks import _parts
 from mdm_kernels._bench import machine, report
 from scripts import gpu_check
 from tests.analysis.scorers import save_tiny_scorer
@@ -189,7 +190,7 @@ def shown(results):
 
 
 def test_bench_results_give_their_table_and_a_plot():
-    results = report.load(Path("bench.json"))
+    results = _parts.read(Path("bench.json"))
     assert words(shown(results)) == words(Path("bench-table.txt").read_text())
     report.plot(results["cells"], Path("bench.svg"))
     assert all(result["name"] in Path("bench.svg").read_text() for result in results["cells"][0]["results"])
