@@ -22,7 +22,7 @@ from mdm_kernels.cli import _model_flags, _points, _prompts, _sampling, _values
 from mdm_kernels.cli._live_text import harmless, progress_bar
 from mdm_kernels.cli._points import Point
 from mdm_kernels.models._gaps import before_gap
-from mdm_kernels.models._settings import flag
+from mdm_kernels.models._training_state import flag
 from mdm_kernels.testing import MarkovChain, why_no_kl
 
 #: Draws and measures the samples of one point that have the given numbers and seeds.

@@ -14,7 +14,7 @@ from mdm_kernels.analysis._store import Record, as_json
 from mdm_kernels.cli import Parser, _sampling, _values
 from mdm_kernels.cli._audit import _keyword, _load
 from mdm_kernels.models._kv_cache import APPROXIMATE_KINDS
-from mdm_kernels.models._settings import flag
+from mdm_kernels.models._training_state import flag
 
 _FLAGS = Parser(prog="mdm-kernels evaluate", allow_abbrev=False)
 _sampling.add_arguments(_FLAGS)

@@ -18,7 +18,7 @@ from mdm_kernels.cli import _model_flags, _token_flags, _values
 from mdm_kernels.cli._values import count, integer, number
 from mdm_kernels.models._gaps import checked_stop_strings
 from mdm_kernels.models._kv_cache import APPROXIMATE_KINDS
-from mdm_kernels.models._settings import flag
+from mdm_kernels.models._training_state import flag
 
 SAMPLERS: dict[str, Any] = {"first_hitting": mk.FirstHitting, "ancestral": mk.Ancestral, "confidence": mk.Confidence}
 _SCHEDULES: dict[str, type[schedules.Schedule]] = {

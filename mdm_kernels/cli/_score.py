@@ -17,7 +17,7 @@ from mdm_kernels.cli import _fasta, _model_flags, _text_files, _values
 from mdm_kernels.cli._live_text import progress_bar
 from mdm_kernels.cli._score_jobs import Answers, Fasta, Job, Text
 from mdm_kernels.models import TextModel
-from mdm_kernels.models._settings import flag
+from mdm_kernels.models._training_state import flag
 
 _JOBS: dict[str, type[Job]] = {"text": Text, "fasta": Fasta, "answers": Answers}
 #: The flags that a bound depends on, apart from the model's.

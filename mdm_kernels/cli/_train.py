@@ -11,9 +11,8 @@ from mdm_kernels.cli import _text_files, _values
 from mdm_kernels.cli._live_text import progress_bar
 from mdm_kernels.cli._values import count, integer, number
 from mdm_kernels.models._pieces import BYTES
-from mdm_kernels.models._settings import Settings
 from mdm_kernels.models._training import REPORT, SAVE_DTYPES, Training
-from mdm_kernels.models._training_state import STATE
+from mdm_kernels.models._training_state import STATE, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train(training: Training, args: argparse.Namespace) -> None:
-    settings, record, baseline = training.settings, training.record, training.corpus.unigram_nats()
+    settings, record, baseline = training.settings, training.record, training.corpus.unigram_nats
     dtype = SAVE_DTYPES[args.save_dtype]
     with progress_bar(settings.steps, record.step, "step", args.quiet) as bar:
 

@@ -6,33 +6,28 @@ from typing import Any
 import torch
 
 from mdm_kernels._extras import require
-from mdm_kernels.models import _checkpoint
+from mdm_kernels.models._checkpoint import Source
 
-_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 
-def merge(model: Any, adapter: _checkpoint.Source | None, running_name: Callable[[str], str] = str) -> None:
+def merge(model: Any, adapter: Source | None, running_name: Callable[[str], str] = str) -> None:
     """`running_name` takes the name of a weight in the checkpoint to its name in `model`."""
     if adapter is None:
         return
     peft = require("peft", "hf")
     if adapter.config.get("peft_type") != "LORA":
         raise ValueError(f"{adapter.name} holds a {adapter.config.get('peft_type')} adapter, and only LoRA is merged")
-    path = adapter.find(_WEIGHTS, optional=False)
-    if path is None:
-        raise _checkpoint.damaged(adapter.name, f"it has {_checkpoint.ADAPTER} and no {_WEIGHTS}")
-    stored = _checkpoint.read_tensors(path)
+    stored = adapter.tensors("adapter_model.safetensors")
     weights = {running_name(key): value for key, value in stored.items()}
-    config = peft.LoraConfig.from_pretrained(str(path.parent))
+    config = peft.LoraConfig.from_peft_type(**adapter.config)
     config.task_type = None  # A task's wrapper needs methods that a diffusion model may lack.
     if weights.keys() != stored.keys():
         if config.alpha_pattern:
             raise ValueError(f"the alpha_pattern of {adapter.name} needs the model's own code: pass trust_remote_code")
         config.target_modules = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
-    is_tied = getattr(model.config, "tie_word_embeddings", False) and model.get_output_embeddings() is not None
-    if is_tied:  # Or an update of the head would change the embeddings too.
-        head = model.get_output_embeddings()
+    head: Any = getattr(model.config, "tie_word_embeddings", False) and model.get_output_embeddings()
+    if head:  # Or an update of the head would change the embeddings too.
         head.weight = torch.nn.Parameter(head.weight.clone())
     try:
         wrapped = peft.get_peft_model(model, config)
@@ -42,7 +37,7 @@ def merge(model: Any, adapter: _checkpoint.Source | None, running_name: Callable
         wrapped.merge_and_unload(safe_merge=True)
     except (ValueError, KeyError, RuntimeError) as error:
         raise ValueError(f"the adapter in {adapter.name} does not fit its base model: {str(error)[:300]}") from error
-    if is_tied:
+    if head:
         weight = model.get_output_embeddings().weight
         model.config.tie_word_embeddings = torch.equal(weight, model.get_input_embeddings().weight)
         model.tie_weights()

@@ -46,21 +46,21 @@ class Source(NamedTuple):
         cls, name: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
     ) -> "Source":
         """If `name` holds an adapter alone, this is the base model that it names."""
-        given = cls(name, revision)
-        has_config = given.find(CONFIG)
-        adapter = None
-        if path := given.find(ADAPTER):
-            adapter = given._replace(config=read_json(path))
+        source, adapter = cls(name, revision), None
+        has_config = source.find(CONFIG)
+        if path := source.find(ADAPTER):
+            adapter = cls(name, revision, read_json(path))
             if not has_config:
-                name = adapter.config.get("base_model_name_or_path") or ""
-                revision = None if Path(name).is_dir() else adapter.config.get("revision")
-                if not ((name and Path(name).is_dir()) or _HUB_NAME.fullmatch(name)):
-                    raise FileNotFoundError(f"the base model {name!r} is not there: correct it in {path}")
-        path = cls(name, revision).find(CONFIG, optional=False)
+                base = adapter.config.get("base_model_name_or_path") or ""
+                is_folder = base and Path(base).is_dir()
+                if not (is_folder or _HUB_NAME.fullmatch(base)):
+                    raise FileNotFoundError(f"the base model {base!r} is not there: correct it in {path}")
+                source = cls(base, None if is_folder else adapter.config.get("revision"))
+        path = source.find(CONFIG, optional=False)
         if path is None:
-            at_revision = "" if revision is None else f" at revision {revision!r}"
-            raise FileNotFoundError(f"{name} is not a checkpoint: it has no {CONFIG}{at_revision}")
-        return cls(name, revision, read_json(path), trust_remote_code, adapter)
+            raise FileNotFoundError(f"{source.name} is not a checkpoint: it has no {CONFIG}")
+        # With a `trust_remote_code` of None, transformers would ask at the terminal.
+        return cls(source.name, source.revision, read_json(path), bool(trust_remote_code), adapter)
 
     def find(self, filename: str, *, optional: bool = True) -> Path | None:
         """None if the model has no such file.
@@ -79,25 +79,30 @@ class Source(NamedTuple):
             raise NotADirectoryError(f"{name} is a file: name the folder that holds {CONFIG}")
         if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
             raise FileNotFoundError(f"there is no model folder {name}")
-        hub, errors = require("huggingface_hub", "models"), require("huggingface_hub.utils", "models")
-        pinned = {} if revision is None else {"revision": revision}
+        hub = require("huggingface_hub", "models")
         try:
-            return Path(hub.hf_hub_download(name, filename, **pinned))
+            return Path(hub.hf_hub_download(name, filename, revision=revision))
         except Exception as error:  # The hub's errors derive from those of whichever HTTP client it uses.
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                response = getattr(error.__cause__, "response", None)
-                is_absent = response is not None and response.status_code == 404  # A mirror's has no header to say so.
-                was_absent = hub.try_to_load_from_cache(name, filename, **pinned) is not None
+            if isinstance(error, hub.utils.LocalEntryNotFoundError):
+                # A mirror's 404 has no header to say that the file is absent.
+                is_absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+                was_absent = hub.try_to_load_from_cache(name, filename, revision=revision) is not None
                 if was_absent or (optional and (is_absent or hub.constants.HF_HUB_OFFLINE)):
                     return None
-            elif isinstance(error, errors.EntryNotFoundError):
+            elif isinstance(error, hub.utils.EntryNotFoundError):
                 return None
-            wanted = filename if revision is None else f"{filename} at revision {revision!r}"
+            at_revision = "" if revision is None else f" at revision {revision!r}"
             raise OSError(
-                f"{name} is not a folder, and its {wanted} could not be fetched from the Hugging Face hub "
-                f"({type(error).__name__}): check the name and the network, and log in if the model is private. "
-                "With HF_HUB_OFFLINE=1, a model that was downloaded whole needs no hub"
+                f"{name} is not a folder, and its {filename}{at_revision} could not be fetched from the "
+                f"Hugging Face hub ({type(error).__name__}): check the name and the network, and log in if the model "
+                "is private. With HF_HUB_OFFLINE=1, a model that was downloaded whole needs no hub"
             ) from error
+
+    def tensors(self, filename: str) -> dict[str, Tensor]:
+        path = self.find(filename, optional=False)
+        if path is None:
+            raise damaged(self.name, f"{filename} is missing (pickled weights are never loaded)")
+        return read_tensors(path)
 
     def json(self, filename: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -114,7 +119,7 @@ def damaged(path: object, cause: object) -> ValueError:
 
 
 @contextlib.contextmanager
-def as_damage(path: Path) -> Iterator[None]:
+def as_damage(path: object) -> Iterator[None]:
     """A value that is refused here came from this file."""
     try:
         yield
@@ -131,26 +136,15 @@ def check_version(path: Path, version: object, newest: int) -> None:
 
 def read_weights(source: Source) -> tuple[Path, dict[str, Tensor]]:
     """The file that stands for the model's weights in an error, and the weights, from one file or from shards."""
-    path = source.find(WEIGHTS)
-    if path is None and (index := source.find(SHARD_INDEX)):
-        return index, _read_shards(source, index)
-    path = path or source.find(WEIGHTS, optional=False)  # This time a hub that is out of reach is an error.
-    if path is None:
-        raise damaged(source.name, f"it has no {WEIGHTS} or {SHARD_INDEX} (pickled weights are never loaded)")
-    return path, read_tensors(path)
-
-
-def _read_shards(source: Source, index: Path) -> dict[str, Tensor]:
+    if source.find(WEIGHTS) or not (index := source.find(SHARD_INDEX)):
+        return Path(source.name, WEIGHTS), source.tensors(WEIGHTS)
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not all(_SHARD_NAME.fullmatch(str(shard)) for shard in shard_of.values()):
         raise damaged(index, "its weight_map must give each tensor a safetensors file in the same folder")
     weights: dict[str, Tensor] = {}
     for shard in sorted(set(shard_of.values())):
-        path = source.find(shard, optional=False)
-        if path is None:
-            raise damaged(index, f"its shard {shard} is missing")
-        weights |= read_tensors(path)
-    return weights
+        weights |= source.tensors(shard)
+    return index, weights
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from mdm_kernels.models import _checkpoint
-from mdm_kernels.models._checkpoint import TOKENIZER, Source
+from mdm_kernels import _files
+from mdm_kernels.models._checkpoint import PIECES, TOKENIZER, Source, as_damage, check_version, read_json
 from mdm_kernels.models._pieces import Pieces
 
 STANDARD_RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
 _GPT2 = "openai-community/gpt2"
 _GPT2_WITH_MASK = 50258
+_PIECES_VERSION = 1
 
 
 class Codec(NamedTuple):
@@ -29,59 +30,55 @@ class Codec(NamedTuple):
     save: Callable[[Path], object] = lambda folder: None
     #: What `mk.Constraint` reads.
     tokenizer: Any = None
+    #: For an MDM, what a training run keeps of it: the pieces, or the text of tokenizer.json.
+    stored: Any = None
 
 
-class TokenizerFile:
-    """The text of a tokenizer.json, with the methods of `Pieces`."""
+def of_pieces(stored: Any, vocab_size: int | None = None) -> Codec:
+    if not isinstance(stored, list) or not all(isinstance(piece, str) and piece for piece in stored):
+        raise ValueError("its pieces are not a list of strings")
+    pieces = Pieces(stored)
+    if vocab_size and len(pieces.spellings) != vocab_size - 1:
+        raise ValueError(f"it has {len(pieces.spellings)} ids, and the config implies {vocab_size - 1}")
 
-    def __init__(self, content: str, vocab_size: int) -> None:
-        self.content = content
-        self._size = vocab_size - 1
-        self.tokenizer = tokenizer = tokenizers.Tokenizer.from_buffer(content.encode())
-        if tokenizer.get_vocab_size() > vocab_size:
-            raise ValueError(f"it has {tokenizer.get_vocab_size()} ids, and the model {vocab_size}")
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        tokenizer.encode_special_tokens = True
+    def save(folder: Path) -> None:
+        _files.write_json(folder / PIECES, {"version": _PIECES_VERSION, "pieces": stored})
 
-    def __len__(self) -> int:
-        return self._size
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
-
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False)
-
-    def save(self, folder: Path) -> None:
-        (folder / TOKENIZER).write_bytes(self.content.encode())
+    return Codec(pieces.encode, pieces.decode, "", save, pieces.spellings, stored)
 
 
-MdmTokenizer = Pieces | TokenizerFile
+def of_tokenizer_file(content: str, vocab_size: int) -> Codec:
+    data = str.encode(content)
+    tokenizer = tokenizers.Tokenizer.from_buffer(data)
+    if tokenizer.get_vocab_size() > vocab_size:
+        raise ValueError(f"it has {tokenizer.get_vocab_size()} ids, and the model {vocab_size}")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True
+    return Codec(
+        lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
+        functools.partial(tokenizer.decode, skip_special_tokens=False),
+        save=lambda folder: (folder / TOKENIZER).write_bytes(data),
+        tokenizer=tokenizer,
+        stored=content,
+    )
 
 
-def mdm_tokenizer(source: Source, vocab_size: int) -> MdmTokenizer | None:
-    if path := source.find(_checkpoint.PIECES):
-        pieces = Pieces.read(path)
-        if len(pieces) != vocab_size - 1:
-            raise _checkpoint.damaged(path, f"it has {len(pieces)} ids, and the config implies {vocab_size - 1}")
-        return pieces
+def for_mdm(source: Source, vocab_size: int) -> Codec:
+    if path := source.find(PIECES):
+        stored = read_json(path)
+        check_version(path, stored.get("version"), _PIECES_VERSION)
+        with as_damage(path):
+            return of_pieces(stored.get("pieces"), vocab_size)
     path = source.find(TOKENIZER)
     if path is None and vocab_size == _GPT2_WITH_MASK:
         path = Source(_GPT2).find(TOKENIZER)
         if path is None:
             raise OSError(f"{source.name} uses GPT-2's tokenizer: go online, or copy in {_GPT2}'s {TOKENIZER}")
     if path is None:
-        return None
-    with _checkpoint.as_damage(path):
-        return TokenizerFile(path.read_bytes().decode(), vocab_size)
-
-
-def for_mdm(source: Source, vocab_size: int) -> Codec:
-    own = mdm_tokenizer(source, vocab_size)
-    if own is None:
         return _numbers(vocab_size - 1)
-    return Codec(own.encode, own.decode, "", own.save, own.spellings if isinstance(own, Pieces) else own.tokenizer)
+    with as_damage(path):
+        return of_tokenizer_file(path.read_bytes().decode(), vocab_size)
 
 
 def for_transformers(tokenizer: Any, control_ids: Iterable[int] = ()) -> Codec:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mdm_kernels.models._checkpoint import as_damage
+
 MODEL_TYPE = "mdlm"
 BLOCK_MODEL_TYPE = "bd3lm"
 MODEL_TYPES = (MODEL_TYPE, BLOCK_MODEL_TYPE)
@@ -58,30 +60,25 @@ def config_to_json(config: MDMConfig) -> dict[str, Any]:
     return {"model_type": BLOCK_MODEL_TYPE, **fields, **theirs}
 
 
-def check_supported(name: object, stored: Mapping[str, Any]) -> None:
-    """Refuse a sound config that describes some other network."""
-    if stored.get("model_type") not in MODEL_TYPES:
+def config_from_json(path: object, stored: Mapping[str, Any]) -> MDMConfig:
+    """An absent key has its default, as in its format's loader. Other keys, such as pointers to code, are ignored."""
+    kind = stored.get("model_type")
+    if kind not in MODEL_TYPES:
         raise ValueError(
-            f"{name} has model_type {stored.get('model_type')!r}, not {MODEL_TYPE!r} or {BLOCK_MODEL_TYPE!r}: "
+            f"{path} has model_type {kind!r}, not {MODEL_TYPE!r} or {BLOCK_MODEL_TYPE!r}: "
             "mk.models.load also takes masked language models"
         )
-    if stored["model_type"] == BLOCK_MODEL_TYPE:
+    fields = {name: stored[name] for name in vars(MDMConfig()) if name in stored}
+    in_blocks = False
+    if kind == BLOCK_MODEL_TYPE:
         for switch, needed in _BLOCK_SWITCHES.items():
             if stored.get(switch, needed) != needed:
-                raise ValueError(f"{name} is a BD3-LM with {switch}={stored[switch]!r}, and only {needed} is supported")
-
-
-def config_from_json(stored: Mapping[str, Any]) -> MDMConfig:
-    """An absent key has its default, as in its format's loader. Other keys, such as pointers to code, are ignored."""
-    fields = {field.name: stored[field.name] for field in dataclasses.fields(MDMConfig) if field.name in stored}
-    in_blocks = False
-    if stored.get("model_type") == BLOCK_MODEL_TYPE:
+                raise ValueError(f"{path} is a BD3-LM with {switch}={stored[switch]!r}, and only {needed} is supported")
         fields = _BLOCK_DEFAULTS | fields
         in_blocks = stored.get("cross_attn", True)  # Without it, BD3-LM applies no attention mask.
-        if not isinstance(in_blocks, bool):
-            raise ValueError(f"cross_attn must be true or false, got {in_blocks!r}")
-        if in_blocks and fields["block_size"] is None:
-            raise ValueError("block_size must be an integer, got None")
-    if not in_blocks:
-        fields["block_size"] = None
-    return MDMConfig(**fields)
+    with as_damage(path):
+        if not isinstance(in_blocks, bool) or (in_blocks and fields["block_size"] is None):
+            raise ValueError("cross_attn must be false, or else true with an integer block_size")
+        if not in_blocks:
+            fields["block_size"] = None
+        return MDMConfig(**fields)

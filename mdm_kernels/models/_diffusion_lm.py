@@ -1,44 +1,49 @@
-"""A diffusion language model in `transformers`, such as LLaDA, Dream or SDAR, as a denoiser."""
+"""A diffusion language model in `transformers`, such as LLaDA, Dream or SDAR, as a denoiser.
 
+Copies of one family's code differ in the attention mask and the cache that they obey, and a mask in the wrong form is
+misread with no error. So each network is first run on four tokens, to find out.
+"""
+
+import contextlib
+import inspect
 from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mdm_kernels._core import devices
-from mdm_kernels._core.facts import Facts
-from mdm_kernels.models import _codecs, _head, _steering
+from mdm_kernels import Facts
+from mdm_kernels._extras import require
+from mdm_kernels.models._codecs import special_tokens
 from mdm_kernels.models._families import FAMILIES, Traits
 from mdm_kernels.models._kv_cache import KeyValueCache, Stretch
-from mdm_kernels.models._layers import check_ids, check_positions, longest
+from mdm_kernels.models._layers import WithStored, longest
+from mdm_kernels.models._wrapper import NO_LIMIT, Wrapper, distance
 
-_UNLIMITED = 2**31 - 1
+#: Rounding, as a share of what changing a visible token does. It is generous, for bfloat16 and mixtures of experts.
+_ROUNDING_SHARE = 0.25
 #: A model writes these, though some tokenizers call them special. Only a template writes the others.
 _IN_REPLIES = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
-class DiffusionLM(nn.Module):
+class DiffusionLM(Wrapper):
     """`model(x, t) -> logits`, raw and not shifted. Negative ids are padding, and no special token is added."""
-
-    time_conditioning = False
 
     def __init__(self, model: Any, tokenizer: Any, traits: Traits, ends: Collection[int]) -> None:
         """`ends` are the ids with which the model itself ends a text, whichever the user stops at."""
-        super().__init__()
-        self.model = model
-        self.tokenizer = tokenizer
+        super().__init__(model, tokenizer, traits.mask_id)
         self.traits = traits
-        self.mask_id = traits.mask_id
-        self.eval()
-        self._examine()
-        self.template_keywords = FAMILIES[traits.family].template_keywords
+        family = FAMILIES[traits.family]
+        self.template_keywords = family.template_keywords
+        self._cache_keywords = {} if self._is_built_in else family.cache_keywords
+        self._no_cache = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
+        self._examine(self._probe(2 if self.mask_id == 1 else 1))
         #: What a model that shifts its logits is given before a text, so that it has some for the first token.
         self.start_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         # The columns that round the vocabulary up and spell nothing.
         exclude = tuple(sorted(set(range(self.vocab_size)) - set(tokenizer.get_vocab().values())))
         written = {*ends, *traits.stop}
-        special = {token for text, token in _codecs.special_tokens(tokenizer).items() if text not in _IN_REPLIES}
+        special = {token for text, token in special_tokens(tokenizer).items() if text not in _IN_REPLIES}
         # A pad id that also begins or ends a text, as LLaDA's and Dream's do, is a token like any other.
         pad_is_text = tokenizer.pad_token_id in (self.start_id, self.mask_id, *written)
         self.facts = Facts(
@@ -50,48 +55,7 @@ class DiffusionLM(nn.Module):
             tokenizer_pad_id=None if pad_is_text else tokenizer.pad_token_id,
         )
         limits = (getattr(model.config, key, None) for key in ("max_sequence_length", "max_position_embeddings"))
-        self.max_length: int = next(filter(None, limits), _UNLIMITED)
-
-    @torch.no_grad()
-    def _examine(self) -> None:
-        """Run the model, which is on its device, on a few tokens, to see what its code can do."""
-        model = self.model
-        ids = _steering.probe_ids(model, self.mask_id, 1 if self.mask_id != 1 else 2)
-        self.mask_form = form = _steering.mask_form(model, ids)
-        inputs = {"input_ids": ids, **_steering.without_cache(model)}
-        if form:
-            places = torch.arange(ids.shape[1], device=model.device)
-            inputs = _steering.inputs(model, form, ids, places, (places >= 0)[None, None, None])
-        self.vocab_size: int = model(**inputs).logits.shape[-1]
-        self.is_causal = not form and _steering.reads_left_to_right(model, ids)
-        self._is_separable = _head.is_separable(model, inputs)
-        self._cache_keywords = {} if _head.is_built_in(model) else dict(FAMILIES[self.traits.family].cache_keywords)
-        self._takes_cache = (
-            form and self._is_separable and _steering.takes_cache(model, form, self._cache_keywords, ids)
-        )
-
-    def forward(self, x: Tensor, t: Tensor | None = None) -> Tensor:
-        """Logits [B, L, V] for ids x [B, L]. The time is ignored."""
-        check_ids(x)
-        return self.logits_at(x, t, torch.arange(x.shape[1], device=x.device).expand_as(x))
-
-    def logits_at(self, x: Tensor, t: Tensor | None, positions: Tensor) -> Tensor:
-        """Logits [B, count, V]. The head runs on those rows alone."""
-        check_positions(x, positions)
-        if not positions.numel():
-            return torch.zeros(*positions.shape, self.vocab_size, dtype=self.model.dtype, device=x.device)
-        real = x >= 0
-        lengths = real.sum(1).clamp(min=1)
-        width = longest(lengths, x.shape[1], self.max_length)
-        self._check_length(width)
-        ids = x.long().gather(1, (~real).to(torch.uint8).argsort(dim=1, stable=True)).clamp(min=0)  # Padding last.
-        asked = (real.cumsum(1) - 1).clamp(min=0).gather(1, positions.long())
-        if self.mask_form:
-            return self._logits_masked(self.mask_form, ids[:, :width], lengths, asked)
-        if _head.known_parts(self.model) and not devices.can_look_at(lengths):
-            attended = torch.arange(width, device=x.device) < lengths[:, None]
-            return self._logits({"input_ids": ids[:, :width], "attention_mask": attended.long()}, asked)
-        return _head.for_each_length(self._logits_unpadded, ids, lengths, asked)
+        self.max_length = next(filter(None, limits), NO_LIMIT)
 
     def new_cache(self, kind: str | None, rows: int, length: int) -> KeyValueCache | None:
         """What `mk.generate` calls in place of `logits_at`, for one run on `rows` sequences of `length` positions.
@@ -110,17 +74,66 @@ class DiffusionLM(nn.Module):
             )
         return cache
 
-    def _check_length(self, length: int) -> None:
-        if length > self.max_length:
-            raise ValueError(f"x has a sequence of {length} tokens; this model takes {self.max_length}")
+    @torch.no_grad()
+    def _examine(self, probe: Tensor) -> None:
+        places = torch.arange(4, device=probe.device)
+        # For an encoder, ours would replace what four tokens do not show: ModernBERT's windows, or RoBERTa's positions.
+        for form in () if self._is_encoder else ("additive", "bool"):
+            self.mask_form: str | None = form
+            inputs = self._inputs(probe, places, (places < 3) | (places[:, None] == 3))
+            # It may take no such mask. If it cannot run at all, the plain call below says why.
+            with contextlib.suppress(Exception):
+                plain, shown, hidden = self.model(**inputs).logits[:, :2].float()
+                if distance(plain, hidden) < _ROUNDING_SHARE * distance(plain, shown):
+                    break
+        else:
+            self.mask_form = None
+            inputs = self._plain_inputs(probe)
+        self.vocab_size = self.model(**inputs).logits.shape[-1]
+        self.is_causal = not self.mask_form and self._reads_left_to_right(probe)
+        self._separable = self._is_separable(inputs)
+        self._takes_cache = self.mask_form and self._separable and self._runs_on_stored_keys(probe, places)
 
-    def _logits(self, inputs: dict[str, Any], asked: Tensor) -> Tensor:
-        return _head.logits_at(self.model, inputs, asked, self.vocab_size, separable=self._is_separable)
+    def _runs_on_stored_keys(self, probe: Tensor, places: Tensor) -> bool:
+        """Whether the last token, run alone on the stored keys of all four, gets the logits that it got with them."""
+        stored: dict[int, Any] = {}
 
-    def _logits_unpadded(self, ids: Tensor, asked: Tensor) -> Tensor:
-        return self._logits({"input_ids": ids, **_steering.without_cache(self.model)}, asked)
+        def last_logits(start: int) -> Tensor:
+            inputs = self._inputs(
+                probe[:, start:], places[start:], places >= 0, lambda layer, *pair: stored.setdefault(layer, pair)
+            )
+            return self.model(**inputs).logits[:, -1].float()
 
-    def _logits_masked(self, form: _steering.MaskForm, ids: Tensor, lengths: Tensor, asked: Tensor) -> Tensor:
+        try:
+            together = last_logits(0)
+            alone = last_logits(3)
+        except Exception:
+            return False
+        return bool(stored) and distance(alone, together) < _ROUNDING_SHARE * distance(together[0], together[1])
+
+    def _plain_inputs(self, ids: Tensor) -> dict[str, Any]:
+        return {"input_ids": ids, **self._no_cache}
+
+    def _inputs(
+        self, ids: Tensor, places: Tensor, mask: Tensor, with_stored: WithStored | None = None
+    ) -> dict[str, Any]:
+        """The network's keywords. `mask` is true at the keys that a query sees, and broadcasts to [B, 1, W, K]."""
+        if self.mask_form == "additive":
+            dtype = self.model.dtype
+            mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+        inputs = self._plain_inputs(ids)
+        inputs |= {"attention_mask": mask.expand(len(ids), 1, ids.shape[1], -1), "position_ids": places.expand_as(ids)}
+        if with_stored:
+            cache = require("transformers", "hf").DynamicCache()
+            cache.update = lambda key, value, layer_idx, *_, **__: with_stored(layer_idx, key, value)
+            # Recent releases of transformers have renamed it.
+            keyword = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+            inputs |= {keyword: cache, "use_cache": True, **self._cache_keywords}
+        return inputs
+
+    def _logits_packed(self, ids: Tensor, lengths: Tensor, asked: Tensor) -> Tensor:
+        if not self.mask_form:
+            return super()._logits_packed(ids, lengths, asked)
         size = self.traits.block_size
         if size:  # Nothing that is asked for sees a later block.
             lengths = lengths.minimum((asked.amax(1) // size + 1) * size)
@@ -128,14 +141,11 @@ class DiffusionLM(nn.Module):
         visible = places < lengths[:, None, None, None]
         if size:
             visible = visible & (places // size <= places[:, None] // size)
-        return self._logits(_steering.inputs(self.model, form, ids[:, : len(places)], places, visible), asked)
+        return self._logits(self._inputs(ids[:, : len(places)], places, visible), asked)
 
     def _logits_of_stretch(self, stretch: Stretch) -> Tensor:
         self._check_length(stretch.key_count)
         visible = stretch.visible
         if visible is None:  # Without a mask, most code is causal.
-            visible = torch.ones(1, 1, 1, stretch.key_count, dtype=torch.bool, device=stretch.tokens.device)
-        form = self.mask_form or "additive"
-        inputs = _steering.inputs(self.model, form, stretch.tokens, stretch.places, visible)
-        inputs |= _steering.with_cache(self.model, stretch.with_stored) | self._cache_keywords
-        return self._logits(inputs, stretch.asked)
+            visible = stretch.tokens.new_ones(stretch.key_count, dtype=torch.bool)
+        return self._logits(self._inputs(stretch.tokens, stretch.places, visible, stretch.with_stored), stretch.asked)

@@ -1,4 +1,4 @@
-"""What each family of diffusion language models needs, and how a checkpoint is told to belong to one."""
+"""What each family of diffusion language models needs, and what a checkpoint's own files say before that."""
 
 import re
 from collections.abc import Mapping
@@ -7,14 +7,24 @@ from typing import Any, NamedTuple
 
 from mdm_kernels import _files
 from mdm_kernels._core import checks
-from mdm_kernels.models import _checkpoint, _pretrained
-from mdm_kernels.models._checkpoint import Source
+from mdm_kernels.models import _gaps, _pretrained
+from mdm_kernels.models._checkpoint import (
+    CONFIG,
+    TOKENIZER_CONFIG,
+    Source,
+    as_damage,
+    check_version,
+    damaged,
+    read_json,
+)
+from mdm_kernels.models._text_model import TextModel
 from mdm_kernels.samplers import Confidence, Sampler
 
 _TRAITS_FILE = "mdm_kernels.json"
 _VERSION = 1
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
 #: dllm's BERT models end a turn with this plain text.
-END_OF_ANSWER = "[/Answer]"
+_END_OF_ANSWER = "[/Answer]"
 _SDAR_NAME = re.compile(r"SDAR-[\w.-]*?Chat-b([1-9]\d{0,3})(?!\d)", re.IGNORECASE)
 
 
@@ -143,7 +153,7 @@ def recognize(source: Source, given: Overrides) -> Overrides:
             "family": _dllm_family(source.name, known.get("block_size")) if len(matches) > 1 else matches[0]
         }
     is_encoder = kind in _pretrained.built_in("AutoModelForMaskedLM")
-    if is_encoder and END_OF_ANSWER in _chat_template(source.with_tokenizer()):
+    if is_encoder and _END_OF_ANSWER in _chat_template(source.with_tokenizer()):
         return known | {"family": "dllm-mdlm"}
     if not known:
         return known
@@ -156,15 +166,61 @@ def recognize(source: Source, given: Overrides) -> Overrides:
     return known | {"family": "other"}
 
 
-def stored_block_size(source: Source) -> Any:
-    """The first that a block-causal checkpoint gives, or None. Some of SDAR's give it only in their names."""
-    named = _SDAR_NAME.search(f"{source.name} {Path(source.name).resolve()} {source.config.get('_name_or_path')}")
-    return source.config.get("block_size") or source.config.get("bd_size") or (named and int(named[1]))
+def settle(
+    source: Source, generation: Mapping[str, Any], given: Overrides, tokenizer: Any
+) -> tuple[Traits, tuple[int, ...]]:
+    """Each trait is the first of: what was given, the checkpoint's, and the family's. Then the model's own stop ids."""
+    family = FAMILIES[given["family"]]
+    vocabulary = tokenizer.get_vocab()
+    masks = [given.get("mask_id"), source.config.get("mask_token_id"), tokenizer.mask_token_id]
+    mask_id = next((one for one in [*masks, *map(vocabulary.get, family.mask_tokens)] if one is not None), None)
+    if mask_id is None:
+        raise ValueError(f"neither the config nor the tokenizer of {source.name} names a mask token: pass mask_id")
+    named = [*map(vocabulary.get, (*family.stop_tokens, "<|endoftext|>")), tokenizer.eos_token_id]
+    for config in (source.config, generation):
+        stored = config.get("eos_token_id")
+        named += stored if isinstance(stored, list) else [stored]
+    ends = tuple(end for end in named if end not in (None, mask_id))
+    # Some of SDAR's checkpoints give their block size only in their names.
+    in_name = _SDAR_NAME.search(f"{source.name} {Path(source.name).resolve()} {source.config.get('_name_or_path')}")
+    own_size = source.config.get("block_size") or source.config.get("bd_size") or (in_name and int(in_name[1]))
+    block_size = family.block_size and (own_size or family.block_size)
+    with as_damage(Path(source.name, CONFIG)):
+        found = checked_overrides(mask_id=mask_id, shift_logits=family.shift_logits, block_size=block_size, stop=ends)
+    return Traits(**found | given), ends
+
+
+def set_defaults(model: TextModel, generation: Mapping[str, Any]) -> None:
+    """What the checkpoint's generation config says, and then its family."""
+    traits = model.denoiser.traits
+    family = FAMILIES[traits.family]
+    stored = {key: value for key, value in generation.items() if value is not None}
+    # A temperature and its filters were chosen together, so none of the family's is mixed in with the checkpoint's.
+    keywords: dict[str, Any] = {key: stored[key] for key in _SAMPLING_KEYS if key in stored}
+    for key, value in keywords.items():
+        checks.number(key, value, 0)
+    if stored.get("do_sample") is False:
+        keywords = {"temperature": 0.0}
+    elif not keywords and not stored.get("do_sample"):
+        keywords = dict(family.sampling)
+    sizes = {key: checks.integer(key, stored[key], 1) for key in ("block_length", "max_new_tokens") if key in stored}
+    keywords["sampler"] = family.sampler
+    block_length = sizes.get("block_length", family.block_length)
+    if block_length and not traits.block_size:
+        keywords["block_length"] = block_length
+    if traits.stop:
+        keywords["stop"] = traits.stop
+    model.defaults = keywords
+    model.prompt_length = sizes.get("max_new_tokens", model.prompt_length)
+    model.reply_length = sizes.get("max_new_tokens", family.reply_length)
+    model.stop_strings = _gaps.checked_stop_strings(stored.get("stop_strings", ()))
+    if _END_OF_ANSWER in str(model.tokenizer.chat_template):  # A tokenizer may spell it otherwise: "[ / answer ]".
+        model.stop_strings += (f"\n{_END_OF_ANSWER}", model.decode(model.encode(_END_OF_ANSWER)))
 
 
 def _chat_template(source: Source) -> str:
     path = source.find("chat_template.jinja")
-    return str(path.read_bytes() if path else source.json(_checkpoint.TOKENIZER_CONFIG).get("chat_template"))
+    return str(path.read_bytes() if path else source.json(TOKENIZER_CONFIG).get("chat_template"))
 
 
 def _dllm_family(name: Any, block_size: int | None) -> str:
@@ -181,11 +237,11 @@ def _dllm_family(name: Any, block_size: int | None) -> str:
 
 
 def _read_traits(path: Path) -> Overrides:
-    stored = _checkpoint.read_json(path)
-    _checkpoint.check_version(path, stored.pop("version", None), _VERSION)
+    stored = read_json(path)
+    check_version(path, stored.pop("version", None), _VERSION)
     if unknown := sorted(stored.keys() - set(Traits._fields)):
-        raise _checkpoint.damaged(path, f"it has {unknown[0]!r}, which is none of {', '.join(Traits._fields)}")
-    with _checkpoint.as_damage(path):
+        raise damaged(path, f"it has {unknown[0]!r}, which is none of {', '.join(Traits._fields)}")
+    with as_damage(path):
         return checked_overrides(**stored)
 
 

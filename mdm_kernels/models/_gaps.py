@@ -1,17 +1,12 @@
 """A text with gaps: reading a template, spelling what fills a gap, and ending a gap at a stop string."""
 
 import bisect
-import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from mdm_kernels._decode.inputs import Sequences
-from mdm_kernels._decode.record import Generation
-from mdm_kernels._run import Run
+from mdm_kernels import Generation, Run
 
 Decode = Callable[[list[int]], str]
 
@@ -50,49 +45,34 @@ def before_stop(text: str, stop_strings: Sequence[str]) -> str:
     return text[: min((text.index(string) for string in stop_strings if string in text), default=None)]
 
 
-def generate_until(
-    stop_strings: Sequence[str], decode: Decode, denoiser: Any, x: Sequences, mask_id: int, options: dict[str, Any]
-) -> Generation:
-    """`generate`, with padding after the token that completes a gap's first stop string. Each step has a host sync."""
-    run = Run(denoiser, x, mask_id=mask_id, **options)
-    is_gap = run.tokens == mask_id
-    unwanted = torch.zeros_like(is_gap)
+def finish_at(stop_strings: Sequence[str], run: Run, decode: Decode, mask_id: int, pad_id: int) -> Generation:
+    """`run.finish()`, with padding after the token that ends a gap's first stop string. Each step is a host sync."""
+    edges = torch.nn.functional.pad(run.tokens == mask_id, (1, 1)).diff().nonzero()
+    gaps = [(row, start, end) for row, start, _, end in edges.reshape(-1, 4).tolist()]
+    cuts = {}
     while not run.done and not run.errors:
         run.step()
-        tokens = run.tokens
-        unwanted = _after_stop_strings(tokens, is_gap, stop_strings, decode, mask_id)
-        is_open = is_gap & ~unwanted & ((tokens == mask_id).cumsum(1) > 0)
-        if not run.remasks and not is_open.any():
+        rows = run.tokens.tolist()
+        is_open = run.remasks
+        for row, start, end in gaps:
+            cuts[row, end] = cut = _end_of_gap(rows[row][:end], start, stop_strings, decode, mask_id)
+            is_open |= mask_id in rows[row][start:cut]
+        if not is_open:
             break
     result = run.finish() if run.errors else run.result()
-    result.tokens[unwanted] = options.get("pad_id", -1)
-    result.order[unwanted] = -1
-    result.logprobs[unwanted] = 0
+    for (row, end), cut in cuts.items():
+        result.tokens[row, cut:end] = pad_id
+        result.order[row, cut:end] = -1
+        result.logprobs[row, cut:end] = 0
     return result
 
 
-def _after_stop_strings(
-    tokens: Tensor, is_gap: Tensor, stop_strings: Sequence[str], decode: Decode, mask_id: int
-) -> Tensor:
-    """bool [B, L]: the positions that follow a stop string in their gap. It counts once no mask comes before it."""
-    found = torch.zeros_like(is_gap)
-    for row, (ids, flags) in enumerate(zip(tokens.tolist(), is_gap.tolist(), strict=True)):
-        end = 0
-        for in_gap, stretch in itertools.groupby(flags):
-            start = end
-            end += len(list(stretch))
-            if in_gap:
-                written = list(itertools.takewhile(mask_id.__ne__, ids[start:end]))
-                if count := _count_through_stop(ids[:start], written, stop_strings, decode):
-                    found[row, start + count : end] = True
-    return found
+def _end_of_gap(ids: list[int], start: int, stop_strings: Sequence[str], decode: Decode, mask_id: int) -> int:
+    """Of the gap `ids[start:]`: just after its first stop string, if no mask comes before that."""
+    first_mask = [*ids, mask_id].index(mask_id, start)
 
-
-def _count_through_stop(context: list[int], ids: list[int], stop_strings: Sequence[str], decode: Decode) -> int:
-    """The fewest of `ids` that spell a stop string, or 0 if there is none."""
-
-    def has_stop(count: int) -> bool:
-        text = spelled_after(context, ids[:count], decode)
+    def has_stop(end: int) -> bool:
+        text = spelled_after(ids[:start], ids[start:end], decode)
         return any(string in text for string in stop_strings)
 
-    return bisect.bisect_left(range(len(ids)), True, key=has_stop) if has_stop(len(ids)) else 0
+    return bisect.bisect_left(range(first_mask), True, start, key=has_stop) if has_stop(first_mask) else len(ids)

@@ -7,14 +7,15 @@ only when a row's start changes.
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mdm_kernels._core import checks, devices
+from mdm_kernels._core import devices
+from mdm_kernels.models._layers import WithStored
 
 APPROXIMATE_KINDS = ("prefix", "dual")
 _NARROW = 4  # Rows with this many times less to compute than the widest get a pass of their own.
@@ -33,20 +34,7 @@ class Stretch(NamedTuple):
     asked: Tensor  # [b, count]: indices into W, where logits are wanted.
     key_count: int  # K. Key k is that of place k.
     visible: Tensor | None  # bool [b, 1, W, K]. None if every query sees every key.
-    #: `(layer, key, value)`, each [b, heads, W, width] and after any rotation, to the two of [b, heads, K, width].
-    with_stored: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-#: Gives logits [b, count, V] at `asked`. Each of its layers calls `with_stored` once.
-Network = Callable[[Stretch], Tensor]
-
-
-class _Plan(NamedTuple):
-    """For each row of a call, in places."""
-
-    first: Counts  # It computes [first, last),
-    last: Counts
-    seen: Counts  # and attends to [0, seen).
+    with_stored: WithStored
 
 
 class KeyValueCache:
@@ -57,9 +45,10 @@ class KeyValueCache:
     keys between. There "prefix" computes the block and all that follows it, and "dual" the block alone.
     """
 
-    def __init__(self, network: Network, kind: str | None, rows: int, length: int, block_size: int | None) -> None:
-        rows = checks.integer("rows", rows, 0)
-        length = checks.integer("length", length, 0)
+    def __init__(
+        self, network: Callable[[Stretch], Tensor], kind: str | None, rows: int, length: int, block_size: int | None
+    ) -> None:
+        """`network` gives logits [b, count, V] at `asked`. Each of its layers calls `with_stored` once."""
         if block_size and kind is not None:
             raise ValueError(
                 f"a block-causal model has no approximate cache such as {kind!r}: "
@@ -79,7 +68,6 @@ class KeyValueCache:
     @torch.no_grad()
     def __call__(self, x: Tensor, t: Tensor, positions: Tensor, span: Span) -> Tensor:
         row, start, end = (part.numpy() for part in span)
-        self._check(x, row, start, end)
         moved = self._starts[row] != start
         if moved.any():
             real = (x >= 0).cpu().numpy()[moved]
@@ -90,18 +78,17 @@ class KeyValueCache:
         writes[np.unique(row, return_index=True)[1]] = True
         self._starts[row[writes]] = start[writes]
 
-        widths = plan.last - plan.first
+        def run(group: Any) -> Tensor:
+            index = group if isinstance(group, slice) else _sent(group, x)
+            stretch = self._stretch(x[index], t[index], positions[index], row[group], plan[:, group], writes[group])
+            return self._network(stretch)
+
+        widths = plan[1] - plan[0]
         narrow = _NARROW * widths <= widths.max()
         if not narrow.any():
-            return self._network(self._stretch(x, t, positions, row, plan, writes))
+            return run(slice(None))
         groups = [np.flatnonzero(narrow), np.flatnonzero(~narrow)]
-        logits = []
-        for group in groups:
-            index = _sent(group, x)
-            part = _Plan(*(counts[group] for counts in plan))
-            stretch = self._stretch(x[index], t[index], positions[index], row[group], part, writes[group])
-            logits.append(self._network(stretch))
-        return torch.cat(logits)[_sent(np.concatenate(groups).argsort(), x)]
+        return torch.cat([run(group) for group in groups])[_sent(np.concatenate(groups).argsort(), x)]
 
     def take(self, rows: Tensor, length: int) -> "KeyValueCache":
         """A cache of these rows, where -1 is an empty one, with room for `length` positions or more than now."""
@@ -120,33 +107,26 @@ class KeyValueCache:
             for name, buffer in self._buffers.items()
         }
 
-    def _check(self, x: Tensor, row: Counts, start: Counts, end: Counts) -> None:
-        rows, length = self._columns.shape
-        if x.shape != (len(row), length) or not len(row):
-            raise ValueError(f"x must have shape [{len(row)}, {length}] and a row or more, got {list(x.shape)}")
-        if row.min() < 0 or row.max() >= rows:
-            raise ValueError(f"span.row must be in [0, {rows}), got {row.tolist()}")
-        if not ((start >= 0) & (start < end) & (end <= length)).all():
-            raise ValueError(f"a span needs 0 <= start < end <= {length}, got {start.tolist()} and {end.tolist()}")
+    def _plan(self, row: Counts, start: Counts, end: Counts, moved: Flags) -> Counts:
+        """[3, b], in places: each row computes [first, last), and attends to [0, seen).
 
-    def _plan(self, row: Counts, start: Counts, end: Counts, moved: Flags) -> _Plan:
-        """`start` and `end` are places. `moved` marks the rows that are new, or whose start has changed."""
+        `start` and `end` are places. `moved` marks the rows that are new, or whose start has changed.
+        """
         total = self._places[row, -1]
         size = self._block_size
         if not size:
             last = np.where(moved, total, end) if self._kind == "dual" else total
-            return _Plan(first=np.where(moved, 0, start), last=last, seen=total)
+            return np.stack([np.where(moved, 0, start), last, total])
         final = start // size * size
         last = np.minimum(-(-end // size) * size, total)
         held = self._held[row]
         self._held[row] = final
         np.minimum.at(self._held, row, final)  # Several states of one sequence agree only up to their lowest start.
-        return _Plan(first=np.minimum(held, self._held[row]), last=last, seen=last)
+        return np.stack([np.minimum(held, self._held[row]), last, last])
 
-    def _stretch(self, x: Tensor, t: Tensor, positions: Tensor, row: Counts, plan: _Plan, writes: Flags) -> Stretch:
-        first, last, seen = (counts[:, None] for counts in plan)
+    def _stretch(self, x: Tensor, t: Tensor, positions: Tensor, row: Counts, plan: Counts, writes: Flags) -> Stretch:
+        first, last, seen = plan[..., None]
         unclipped = first + np.arange((last - first).max())
-        computed = unclipped < last
         places = np.minimum(unclipped, last - 1)
         if self._block_size:
             seen = np.minimum(seen, (places // self._block_size + 1) * self._block_size)
@@ -156,29 +136,10 @@ class KeyValueCache:
             limits = _sent(seen, x).expand(places.shape)
             visible = torch.arange(key_count, device=x.device) < limits[:, None, :, None]
         index_by_column = np.clip(self._places[row, :-1], first, last - 1) - first
-        return Stretch(
-            tokens=x.gather(1, _sent(self._columns[row[:, None], places], x)),
-            t=t,
-            places=_sent(places, x),
-            asked=_sent(index_by_column, x).gather(1, positions.long()),
-            key_count=key_count,
-            visible=visible,
-            with_stored=self._merger(x, row, places, computed, writes, key_count),
-        )
 
-    def _merger(
-        self,
-        x: Tensor,
-        row: Counts,
-        places: Counts,
-        computed: Flags,
-        writes: Flags,
-        key_count: int,
-    ) -> Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]:
-        """A whole stretch goes into the buffers, which saves a copy. What is not final is written over later."""
-
+        # A whole stretch goes into the buffers, which saves a copy. What is not final is written over later.
         def entries(chosen: Flags) -> Tensor:
-            line, index = np.nonzero(computed & chosen[:, None])
+            line, index = np.nonzero((unclipped < last) & chosen[:, None])
             return _sent(np.stack([line, index, row[line], places[line, index]]), x)
 
         stored = entries(writes).unbind()
@@ -198,7 +159,15 @@ class KeyValueCache:
                 whole[line, :, place] = fresh[line, :, index]
             return whole
 
-        return lambda layer, key, value: (merged((layer, "key"), key), merged((layer, "value"), value))
+        return Stretch(
+            tokens=x.gather(1, _sent(self._columns[row[:, None], places], x)),
+            t=t,
+            places=_sent(places, x),
+            asked=_sent(index_by_column, x).gather(1, positions.long()),
+            key_count=key_count,
+            visible=visible,
+            with_stored=lambda layer, key, value: (merged((layer, "key"), key), merged((layer, "value"), value)),
+        )
 
 
 def _sent(counts: Counts, beside: Tensor) -> Tensor:

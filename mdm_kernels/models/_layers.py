@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ _TIME_FEATURES = 256
 _LONGEST_PERIOD = 10_000
 _SHORT_SEQUENCE = 128
 
+#: `(layer, key, value)`, each [b, heads, W, width] and after any rotation, to the two of [b, heads, K, width].
+WithStored = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
 
 class Context(NamedTuple):
     """What every block's attention shares in one call."""
@@ -22,7 +25,7 @@ class Context(NamedTuple):
     cos: Tensor  # [B or 1, L, head_dim]
     sin: Tensor  # The same, with its first half negated.
     visible: Tensor | None  # [B or 1, 1, L or 1, keys]: the keys that each query sees. None is all.
-    with_stored: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # A cache's `Stretch` has it.
+    with_stored: WithStored | None = None
 
 
 def check_ids(x: Tensor) -> None:
@@ -52,6 +55,18 @@ def take_rows(values: Tensor, positions: Tensor) -> Tensor:
     return values.expand(len(positions), -1, -1).gather(1, positions[..., None].expand(-1, -1, values.shape[-1]))
 
 
+def in_parts(run: Callable[[Any], Tensor], parts: list[Any], count: int) -> Tensor:
+    """`run(rows)` for each index in `parts`, which share out `count` rows. `torch.cat` would hold the results twice."""
+    whole = run(parts[0])
+    if len(parts) > 1:
+        first, whole = whole, whole.new_empty(count, *whole.shape[1:])
+        whole[parts[0]] = first
+        del first
+    for rows in parts[1:]:
+        whole[rows] = run(rows)
+    return whole
+
+
 def _frequencies(count: int, device: torch.device | None = None) -> Tensor:
     return torch.exp(-math.log(_LONGEST_PERIOD) / count * torch.arange(count, dtype=torch.float32, device=device))
 
@@ -64,40 +79,22 @@ def rotations(places: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
-def _layout(x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Each token's place [B or 1, L], not counting padding; and the real keys [B, 1, 1, L], if there is padding."""
+def attention_context(x: Tensor, head_dim: int, block_size: int | None, copies: int = 1) -> Context:
+    """Two `copies` are a noisy one of x and then a clean one. A block sees itself, and the clean ones before it."""
     real = x >= 0
+    length = x.shape[1]
     # An attention mask rules out the fastest kernels, so it is left out where a look at the ids is free.
-    if not (devices.can_look_at(x) and real.all()):
-        return real.cumsum(1) - 1, real[:, None, None]
-    return torch.arange(x.shape[1], device=x.device)[None], None
-
-
-def _compare_blocks(places: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """Whether a key is in its query's block, and whether it is in an earlier one. Each is [B or 1, 1, L, L]."""
-    block = places.clamp(min=0)[:, None] // block_size  # Padding on the left sees the first block, and so stays finite.
-    query, key = block[..., :, None], block[..., None, :]
-    return key == query, key < query
-
-
-def attention_context(x: Tensor, head_dim: int, block_size: int | None) -> Context:
-    places, visible = _layout(x)
+    if devices.can_look_at(x) and real.all():
+        places, visible = torch.arange(length, device=x.device).repeat(1, copies), None
+    else:
+        places, visible = (real.cumsum(1) - 1).repeat(1, copies), real.repeat(1, copies)[:, None, None]
     if block_size is not None:
-        same, earlier = _compare_blocks(places, block_size)
-        visible = same | earlier if visible is None else (same | earlier) & visible
+        # Padding on the left sees the first block, and so stays finite.
+        key = places.clamp(min=0)[:, None, None] // block_size
+        is_clean = torch.arange(copies * length, device=x.device) >= (copies - 1) * length
+        in_blocks = torch.where(key == key.mT, is_clean == is_clean[:, None], (key < key.mT) & is_clean)
+        visible = in_blocks if visible is None else in_blocks & visible
     return Context(*rotations(places, head_dim), visible)
-
-
-def two_copy_context(x: Tensor, head_dim: int, block_size: int) -> Context:
-    """For a noisy copy of x [B, L] and then a clean one. A block sees itself, and the clean blocks before it."""
-    places, real = _layout(x)
-    same, earlier = _compare_blocks(places, block_size)
-    from_noisy = torch.cat([same, earlier], -1)
-    from_clean = torch.cat([torch.zeros_like(same), same | earlier], -1)
-    visible = torch.cat([from_noisy, from_clean], -2)
-    if real is not None:
-        visible = visible & real.repeat(1, 1, 1, 2)
-    return Context(*rotations(places.repeat(1, 2), head_dim), visible)
 
 
 def stored_rotary_frequencies(config: MDMConfig) -> Tensor:

@@ -8,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mdm_kernels import _files
+from mdm_kernels import Facts, Generation, _files, generate, loss
 from mdm_kernels._core import checks, devices
-from mdm_kernels._core.facts import Facts
-from mdm_kernels._decode.record import Generation
-from mdm_kernels._generate import generate
-from mdm_kernels._scoring.loss import loss
-from mdm_kernels.models import _adapters, _checkpoint, _config, _layers, _saving
-from mdm_kernels.models._config import MDMConfig
+from mdm_kernels.models import _adapters, _checkpoint, _layers, _saving
+from mdm_kernels.models._checkpoint import CONFIG, Source, damaged
+from mdm_kernels.models._config import MDMConfig, config_from_json, config_to_json
 from mdm_kernels.models._kv_cache import KeyValueCache, Stretch
-from mdm_kernels.models._layers import Backbone, check_ids, check_positions, stored_rotary_frequencies
 from mdm_kernels.schedules import Linear, Schedule
 
 _ROTARY_KEY = "backbone.rotary_emb.inv_freq"
@@ -57,7 +53,7 @@ class MDM(nn.Module):
     def __init__(self, config: MDMConfig) -> None:
         super().__init__()
         self.config = config
-        self.backbone = Backbone(config)
+        self.backbone = _layers.Backbone(config)
         self.mask_id = config.vocab_size - 1
         self.vocab_size = config.vocab_size
         self.time_conditioning = config.time_conditioning
@@ -71,13 +67,13 @@ class MDM(nn.Module):
 
         Without `time_conditioning`, t is ignored.
         """
-        check_ids(x)
+        _layers.check_ids(x)
         self._warn_if_long(x)
         return self.backbone(x, self._sigma(x, t))
 
     def logits_at(self, x: Tensor, t: Tensor | None, positions: Tensor) -> Tensor:
         """Logits [B, count, V]. The last block's queries and MLP, and the output head, run on those rows alone."""
-        check_positions(x, positions)
+        _layers.check_positions(x, positions)
         self._warn_if_long(x)
         return self.backbone(x, self._sigma(x, t), positions.long())
 
@@ -100,7 +96,7 @@ class MDM(nn.Module):
         noise level, unless the model is time-conditioned. Unlike in BD3-LM, there is no search for a clipped schedule,
         and the first token is scored like any other.
         """
-        check_ids(x)
+        _layers.check_ids(x)
         if bool((x >= self.mask_id).any()):
             raise ValueError(f"x must be clean text, with ids below the mask's ({self.mask_id}), got {int(x.max())}")
         return loss(self, x, mask_id=self.mask_id, **options)
@@ -128,7 +124,7 @@ class MDM(nn.Module):
         `revision` is a branch, a tag or a commit on the hub. The weights may be in shards. A key that config.json
         leaves out has its default, as in MDLM or BD3-LM.
         """
-        return read(cls, _checkpoint.Source.locate(name, revision))
+        return read(cls, Source.locate(name, revision))
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
         """Write config.json and model.safetensors. `dtype` is that of the stored weights.
@@ -146,7 +142,7 @@ class MDM(nn.Module):
         noisy = x.masked_fill(masked, self.mask_id)
         if self.config.block_size is None:
             return self.backbone(noisy, sigma, where=masked)[:, 0]
-        context = _layers.two_copy_context(x, self.backbone.head_dim, self.config.block_size)
+        context = _layers.attention_context(x, self.backbone.head_dim, self.config.block_size, copies=2)
         in_noisy_copy = torch.arange(x.shape[1], device=x.device).expand_as(x)
         return self.backbone(torch.cat([noisy, x], 1), sigma, in_noisy_copy, masked, context)[:, 0]
 
@@ -172,27 +168,23 @@ class MDM(nn.Module):
         return -torch.log1p(-self.schedule.mask_rate(t)).float().to(x.device)
 
 
-def read_config(source: _checkpoint.Source) -> MDMConfig:
-    _config.check_supported(source.name, source.config)
-    with _checkpoint.as_damage(Path(source.name, _checkpoint.CONFIG)):
-        return _config.config_from_json(source.config)
-
-
-def read(cls: type[MDM], source: _checkpoint.Source) -> MDM:
-    config = read_config(source)
+def read(cls: type[MDM], source: Source) -> MDM:
+    config = config_from_json(Path(source.name, CONFIG), source.config)
     path, weights = _checkpoint.read_weights(source)
     rotary = weights.pop(_ROTARY_KEY, None)
-    weights = {key: value for key, value in weights.items() if key not in _SCHEDULE_SEARCH_KEYS}
+    for key in _SCHEDULE_SEARCH_KEYS:
+        weights.pop(key, None)
     if config.n_blocks > len(weights):
-        raise _checkpoint.damaged(path, f"it has too few tensors for {config.n_blocks} blocks")
+        raise damaged(path, f"it has too few tensors for {config.n_blocks} blocks")
     try:
         with torch.device("meta"):  # Nothing is allocated on the config's word, and torch's seed is left alone.
             model = cls(config)
     except RuntimeError:  # Too large for torch even to describe.
-        raise _checkpoint.damaged(path, "it is far smaller than the config implies") from None
+        raise damaged(path, "it is far smaller than the config implies") from None
     _checkpoint.check_weights(path, weights, model.state_dict())
-    if rotary is not None and rotary.shape != stored_rotary_frequencies(config).shape:  # No weight shows n_heads.
-        raise _checkpoint.damaged(path, f"{_ROTARY_KEY} does not fit the config's n_heads, {config.n_heads}")
+    # No weight shows n_heads.
+    if rotary is not None and rotary.shape != _layers.stored_rotary_frequencies(config).shape:
+        raise damaged(path, f"{_ROTARY_KEY} does not fit the config's n_heads, {config.n_heads}")
     model.load_state_dict({key: value.to(torch.float32, copy=True) for key, value in weights.items()}, assign=True)
     _adapters.merge(model, source.adapter)
     return model.eval().requires_grad_()
@@ -201,6 +193,6 @@ def read(cls: type[MDM], source: _checkpoint.Source) -> MDM:
 def write(model: MDM, folder: Path, dtype: torch.dtype | None = None) -> None:
     weights = {key: value.to("cpu", dtype) for key, value in model.state_dict().items()}
     _saving.check_finite(weights.items())
-    weights[_ROTARY_KEY] = stored_rotary_frequencies(model.config)
+    weights[_ROTARY_KEY] = _layers.stored_rotary_frequencies(model.config)
     _checkpoint.write_tensors(folder / _checkpoint.WEIGHTS, weights, {"format": "pt"})
-    _files.write_json(folder / _checkpoint.CONFIG, _config.config_to_json(model.config))
+    _files.write_json(folder / CONFIG, config_to_json(model.config))

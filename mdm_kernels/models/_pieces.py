@@ -4,15 +4,10 @@ import collections
 import concurrent.futures
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import tokenizers
 
-from mdm_kernels import _files
-from mdm_kernels.models import _checkpoint
-
 BYTES = 256
-_VERSION = 1
 _LONGEST_WORD = 256  # Merging is quadratic in a word's length, so a longer run, such as DNA, is cut into words.
 _WORD = rf" ?\w{{1,{_LONGEST_WORD}}}| ?[^\s\w]{{1,{_LONGEST_WORD}}}|\s"
 _LONGEST_PIECE = 24
@@ -24,7 +19,6 @@ class Pieces:
     """Ids 0 to 255 are UTF-8 bytes, so any text survives a round trip. The pieces follow, in order."""
 
     def __init__(self, pieces: Sequence[str]) -> None:
-        self.pieces = list(pieces)
         self.spellings = [bytes([byte]) for byte in range(BYTES)] + [piece.encode() for piece in pieces]
         # The library takes the longest of its added tokens at each place. In Latin-1, a character is a byte.
         ids = {spelling.decode("latin-1"): index for index, spelling in enumerate(self.spellings)}
@@ -32,9 +26,6 @@ class Pieces:
         self._matcher = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
         self._matcher.add_tokens([spelling for spelling in ids if len(spelling) > 1])
         self._longest = max(map(len, ids))
-
-    def __len__(self) -> int:
-        return len(self.spellings)
 
     def encode(self, text: str) -> list[int]:
         """A part at a time, as the library holds hundreds of bytes for each token."""
@@ -53,46 +44,28 @@ class Pieces:
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.spellings[index] for index in ids).decode(errors="replace")
 
-    @classmethod
-    def learn(cls, text: str, size: int) -> "Pieces":
-        """At most `size` ids, bytes included, by byte-pair merges within words."""
-        room = size - BYTES
-        counts: collections.Counter[str] = collections.Counter()
-        for start in range(0, len(text), _COUNTED_AT_ONCE):  # Ctrl-C is heard between the parts.
-            counts.update(text[start : start + _COUNTED_AT_ONCE])
-        wide = [character for character, _ in counts.most_common() if not character.isascii()][: room // 2]
-        alphabet = [chr(byte) for byte in range(128)] + wide
-        learner = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="\0"))
-        learner.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_WORD), "isolated")
-        trainer = tokenizers.trainers.BpeTrainer(
-            vocab_size=128 + room,
-            min_frequency=2,
-            initial_alphabet=alphabet,
-            limit_alphabet=len(alphabet),
-            max_token_length=_LONGEST_PIECE,
-            show_progress=False,
-        )
-        _run_interruptibly(lambda: learner.train_from_iterator(text.splitlines(keepends=True), trainer))
-        vocabulary = learner.get_vocab()
-        return cls(
-            [piece for piece in sorted(vocabulary, key=vocabulary.__getitem__) if len(piece.encode()) > 1][:room]
-        )
 
-    @classmethod
-    def read(cls, path: Path) -> "Pieces":
-        stored = _checkpoint.read_json(path)
-        _checkpoint.check_version(path, stored.get("version"), _VERSION)
-        return cls.from_stored(path, stored.get("pieces"))
-
-    @classmethod
-    def from_stored(cls, path: Path, pieces: object) -> "Pieces":
-        if not isinstance(pieces, list) or not all(isinstance(piece, str) and piece for piece in pieces):
-            raise _checkpoint.damaged(path, "its pieces are not a list of strings")
-        with _checkpoint.as_damage(path):
-            return cls(pieces)
-
-    def save(self, folder: Path) -> None:
-        _files.write_json(folder / _checkpoint.PIECES, {"version": _VERSION, "pieces": self.pieces})
+def learn(text: str, size: int) -> list[str]:
+    """The pieces for at most `size` ids, bytes included, by byte-pair merges within words."""
+    room = size - BYTES
+    counts: collections.Counter[str] = collections.Counter()
+    for start in range(0, len(text), _COUNTED_AT_ONCE):  # Ctrl-C is heard between the parts.
+        counts.update(text[start : start + _COUNTED_AT_ONCE])
+    wide = [character for character, _ in counts.most_common() if not character.isascii()][: room // 2]
+    alphabet = [chr(byte) for byte in range(128)] + wide
+    learner = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="\0"))
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_WORD), "isolated")
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=128 + room,
+        min_frequency=2,
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        max_token_length=_LONGEST_PIECE,
+        show_progress=False,
+    )
+    _run_interruptibly(lambda: learner.train_from_iterator(text.splitlines(keepends=True), trainer))
+    vocabulary = learner.get_vocab()
+    return [piece for piece in sorted(vocabulary, key=vocabulary.get) if len(piece.encode()) > 1][:room]
 
 
 def _run_interruptibly(work: Callable[[], object]) -> None:

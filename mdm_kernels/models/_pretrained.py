@@ -1,7 +1,6 @@
 """Loading through `transformers`, and telling a damaged checkpoint from one that needs another release of it."""
 
 import contextlib
-import json
 import pickle
 import re
 import sys
@@ -12,9 +11,14 @@ from typing import Any
 import torch
 
 from mdm_kernels._extras import require
-from mdm_kernels.models import _adapters, _checkpoint, _codecs
-from mdm_kernels.models._checkpoint import Source
+from mdm_kernels.models import _adapters, _codecs
+from mdm_kernels.models._checkpoint import Source, damaged, read_weights
 
+#: A file cannot be parsed, or the weights do not have the config's shapes.
+_SIGNS_OF_DAMAGE = (
+    r"^(JSONDecode|UnicodeDecode|EOF|Safetensor)Error|EOF while parsing|PytorchStreamReader"
+    r"|ignore_mismatched_sizes|size mismatch"
+)
 _RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})")
 #: transformers takes a hub's failure to mean that there is no such file. So they are fetched first, into its cache.
 _TOKENIZER_FILES = (
@@ -57,37 +61,35 @@ def class_for(source: Source, *auto_classes: str) -> str | None:
 
 def load(auto_class: str, source: Source, dtype: torch.dtype) -> tuple[Any, Any]:
     """A whole model, with its adapter merged in, and its tokenizer."""
-    transformers = require("transformers", "hf")
     runs_own_code = source.trust_remote_code and own_class(source, auto_class)
-    options: dict[str, Any] = {"revision": source.revision, "weights_only": True, **dtype_option(dtype)}
-    options["trust_remote_code"] = bool(source.trust_remote_code)  # With None, transformers would ask at the terminal.
+    options = {"revision": source.revision, "trust_remote_code": source.trust_remote_code, **dtype_option(dtype)}
+    options["weights_only"] = True
     if source.adapter:  # Sent to a folder that is not there, transformers does not add the adapter a second time.
         options["adapter_kwargs"] = {"subfolder": "no-adapter"}
-    from_pretrained = getattr(transformers, auto_class).from_pretrained
-    tokenizer = load_tokenizer(transformers.AutoTokenizer, source)
+    from_pretrained = getattr(require("transformers", "hf"), auto_class).from_pretrained
+    tokenizer = load_tokenizer("AutoTokenizer", source)
     with explained(source):
         if runs_own_code and source.config.get("model_type") == "Dream":  # Its loader cannot report on the weights.
             model, report = from_pretrained(source.name, **options), None
         else:
             model, report = from_pretrained(source.name, output_loading_info=True, **options)
         if runs_own_code:
-            _check_rotary_frequencies(model)
-            _keep_own_code(model, auto_class)
-    check_complete(source, _absent_weights(model, source) if report is None else report["missing_keys"])
+            _adopt_own_code(model, auto_class)
+    check_complete(source, report["missing_keys"] if report else _absent_weights(model, source))
     _adapters.merge(model, source.adapter)
     return model, tokenizer
 
 
-def load_tokenizer(kind: Any, source: Source) -> Any:
+def load_tokenizer(kind: str, source: Source) -> Any:
     place = source.with_tokenizer()
     for filename in _TOKENIZER_FILES:
         place.find(filename)
     with explained(source):
-        tokenizer = kind.from_pretrained(
-            place.name, revision=place.revision, trust_remote_code=bool(source.trust_remote_code)
+        tokenizer = getattr(require("transformers", "hf"), kind).from_pretrained(
+            place.name, revision=place.revision, trust_remote_code=source.trust_remote_code
         )
     if len(tokenizer) <= len(_codecs.special_ids(tokenizer)):  # transformers made it up.
-        raise _checkpoint.damaged(place.name, "its tokenizer's files are missing")
+        raise damaged(place.name, "its tokenizer's files are missing")
     return tokenizer
 
 
@@ -103,27 +105,31 @@ def save(model: Any, folder: Path, **options: Any) -> None:
 
 def _absent_weights(model: Any, source: Source) -> list[str]:
     """A tied weight is stored under any one of its names."""
-    _, stored = _checkpoint.read_weights(source)
+    _, stored = read_weights(source)
     weights = dict(model.named_parameters(remove_duplicate=False))
     present = {id(weight) for name, weight in weights.items() if name in stored}
     return [name for name, weight in weights.items() if id(weight) not in present]
 
 
-def _keep_own_code(model: Any, auto_class: str) -> None:
-    """Older releases of transformers save a model without its code unless they are told."""
+def _adopt_own_code(model: Any, auto_class: str) -> None:
+    # transformers 5 loads older code without filling the buffers that no checkpoint holds, and raises nothing.
+    for name, values in model.named_buffers():
+        if name.endswith("inv_freq") and not (values.isfinite().all() and values.min() >= 0 and values.max() > 1e-6):
+            raise RuntimeError(f"{name} was left unset")
+    # Older releases save a model without its code unless they are told.
     for kind, auto in ((type(model), auto_class), (type(model.config), "AutoConfig")):
         if not kind.__module__.startswith("transformers."):
             kind.register_for_auto_class(auto)
 
 
-def dtype_option(dtype: torch.dtype) -> dict[str, torch.dtype]:
-    return {"dtype" if _installed() >= (4, 56) else "torch_dtype": dtype}
+def dtype_option(dtype: torch.dtype) -> dict[str, Any]:
+    return {"dtype" if _installed() >= [4, 56] else "torch_dtype": dtype}
 
 
 def newer_release_advice(config: Mapping[str, Any]) -> str:
     """The end of a message about an unknown model, if a newer transformers saved it."""
     saved = _release(config.get("transformers_version"))
-    return f", or {_install(saved)}, which saved it" if saved and saved > _installed() else ""
+    return f", or {_install(saved)}, which saved it" if saved > _installed() else ""
 
 
 @contextlib.contextmanager
@@ -136,15 +142,15 @@ def explained(source: Source) -> Iterator[None]:
         raise
     except pickle.UnpicklingError as error:  # torch's own message advises loading it unsafely.
         cause = "its pickled weights are not plain tensors, so they were not loaded"
-        raise _checkpoint.damaged(source.name, cause) from error
+        raise damaged(source.name, cause) from error
     except Exception as error:  # Each file format's parser, and each model's code, has its own kind of error.
         raise _diagnosis(source, error) from error
 
 
 def _diagnosis(source: Source, error: Exception) -> Exception:
     said = " ".join(str(error).split())[:400]
-    if _shows_damage(error):
-        return _checkpoint.damaged(source.name, f"transformers could not load it ({said})")
+    if re.search(_SIGNS_OF_DAMAGE, f"{type(error).__name__} {error}"):
+        return damaged(source.name, f"transformers could not load it ({said})")
     if "DefaultCPUAllocator" in said:
         return MemoryError(f"{source.name} does not fit in memory: load it with a smaller dtype, such as bfloat16")
     if isinstance(error, ImportError) and not (error.name or "").startswith("transformers"):
@@ -152,7 +158,7 @@ def _diagnosis(source: Source, error: Exception) -> Exception:
     needed = _release(source.release or source.config.get("transformers_version"))
     if "CUDA" in said or "NVIDIA" in said:
         remedy = "it needs a working GPU"
-    elif needed is None:
+    elif not needed:
         remedy = "its config.json does not say which release it needs"
     elif needed == _installed():
         remedy = "that is the release that it needs, so check its config.json and its tokenizer's files"
@@ -165,31 +171,17 @@ def _diagnosis(source: Source, error: Exception) -> Exception:
     )
 
 
-def _shows_damage(error: Exception) -> bool:
-    """A file cannot be parsed, or the weights do not have the config's shapes."""
-    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError | EOFError):
-        return True
-    signs = ("ignore_mismatched_sizes", "size mismatch", "EOF while parsing", "PytorchStreamReader")
-    return type(error).__name__ == "SafetensorError" or any(sign in str(error) for sign in signs)
+def _release(version: object) -> list[int]:
+    """Its major and minor numbers, or none."""
+    found = _RELEASE.match(str(version))
+    return list(map(int, found.groups())) if found else []
 
 
-def _check_rotary_frequencies(model: Any) -> None:
-    """transformers 5 loads older code without filling the buffers that no checkpoint holds, and raises nothing."""
-    for name, values in model.named_buffers():
-        if name.endswith("inv_freq") and not (values.isfinite().all() and values.min() >= 0 and values.max() > 1e-6):
-            raise RuntimeError(f"{name} was left unset")
+def _installed() -> list[int]:
+    return _release(require("transformers", "hf").__version__)
 
 
-def _release(version: object) -> tuple[int, int] | None:
-    found = _RELEASE.match(version) if isinstance(version, str) else None
-    return (int(found[1]), int(found[2])) if found else None
-
-
-def _installed() -> tuple[int, int]:
-    return _release(require("transformers", "hf").__version__) or (0, 0)
-
-
-def _install(release: tuple[int, int]) -> str:
+def _install(release: list[int]) -> str:
     return f'run `pip install "transformers=={release[0]}.{release[1]}.*"`'
 
 

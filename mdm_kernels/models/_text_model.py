@@ -12,13 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mdm_kernels import Elbo, Generation, Run, elbo, generate, replay
 from mdm_kernels._core import checks
 from mdm_kernels._decode.inputs import Sequences, as_batch, read_inputs
-from mdm_kernels._decode.record import Generation
 from mdm_kernels._decode.stopping import checked_stop
-from mdm_kernels._generate import generate
-from mdm_kernels._scoring.elbo import Elbo, elbo
-from mdm_kernels._scoring.replay import replay
 from mdm_kernels._scoring.scorer import scored_positions
 from mdm_kernels.models import _chat, _codecs, _gaps, _saving
 from mdm_kernels.models._mdm import MDM, default_length
@@ -110,10 +107,9 @@ class TextModel:
         `max_new_tokens` of its generation config, or 64.
         """
         ids = self.encode(_gaps.before_gap(text))
-        wanted = self.prompt_length
-        if length is None and wanted is None:
+        if length is None and self.prompt_length is None:
             length = default_length(max(self.max_length - len(ids), 1))
-        return self._with_masks(ids, length, wanted or 1, "shorten the prompt, or ask for fewer new tokens")
+        return self._with_masks(ids, length, self.prompt_length or 1, "shorten the prompt, or ask for fewer new tokens")
 
     def infill(self, template: str) -> Tensor:
         """Ids [L] of a text with gaps: `[MASK]` or `<mask>` is one token, and `[MASK*5]` is five."""
@@ -135,7 +131,8 @@ class TextModel:
         options = self.options(**options)
         if not strings:
             return generate(self.denoiser, _batched(x), mask_id=self.mask_id, **options)
-        return _gaps.generate_until(strings, self.decode, self.denoiser, _batched(x), self.mask_id, options)
+        run = Run(self.denoiser, _batched(x), mask_id=self.mask_id, **options)
+        return _gaps.finish_at(strings, run, self.decode, self.mask_id, options.get("pad_id", -1))
 
     def options(self, **options: Any) -> dict[str, Any]:
         """These keywords on top of `defaults`, as `generate` passes them on. Use it for `mk.Run` and `mk.steer`."""

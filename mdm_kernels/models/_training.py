@@ -1,7 +1,6 @@
 """Training an MDM on a text, in a folder from which it can resume."""
 
 import contextlib
-import dataclasses
 import hashlib
 import math
 from pathlib import Path
@@ -10,17 +9,15 @@ from typing import Any
 import torch
 
 from mdm_kernels import _files
-from mdm_kernels.models import _checkpoint, _saving, _training_state
+from mdm_kernels.models import MDM, MDMConfig, _codecs, _mdm, _pieces, _saving, _training_state
+from mdm_kernels.models._checkpoint import CONFIG, PIECES, TOKENIZER, WEIGHTS, Source, as_damage, read_json
+from mdm_kernels.models._config import MODEL_TYPES, config_from_json, config_to_json
 from mdm_kernels.models._corpus import Corpus, split_text
-from mdm_kernels.models._mdm import MDM
-from mdm_kernels.models._origin import Origin
-from mdm_kernels.models._pieces import Pieces
-from mdm_kernels.models._settings import Settings, flag, inherited
-from mdm_kernels.models._training_state import STATE, Record
+from mdm_kernels.models._training_state import STATE, Record, Settings, flag, inherited
 
 REPORT = "training.json"
 SAVE_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_OUTPUTS = (_checkpoint.CONFIG, _checkpoint.WEIGHTS, _checkpoint.PIECES, _checkpoint.TOKENIZER, REPORT)
+_OUTPUTS = (CONFIG, WEIGHTS, PIECES, TOKENIZER, REPORT)
 _WARMUP_FRACTION = 0.02
 _VALIDATION_WINDOWS = 2048
 
@@ -31,29 +28,33 @@ class Training:
     def __init__(self, text: str, folder: Path, given: dict[str, Any], device: torch.device) -> None:
         """`given` are the `Settings` that the user chose."""
         earlier = _earlier_run(folder)
-        origin = _origin(folder, given.get("init_from"), earlier)
+        init_from = given.get("init_from")
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        config, codec = None, None
+        if earlier:
+            _check_same_run(folder, earlier, {"init_from": init_from}, digest)  # The shape follows from it.
+            config, codec = _stored_start(folder / STATE, earlier)
+        elif init_from:
+            config, codec = _start_from(init_from)
         self.folder = folder
-        self.settings = settings = inherited(given, origin.config) if origin else Settings(**given)
+        self.settings = settings = inherited(given, config) if config else Settings(**given)
         self._device = device
         settings.config(settings.vocab_size)  # Refuse a bad shape before any slow work.
-        digest = hashlib.sha256(text.encode()).hexdigest()
         if earlier:
-            _check_same_run(folder, earlier, dataclasses.asdict(settings), digest)
+            _check_same_run(folder, earlier, vars(settings), digest)
         training, validation = split_text(text, settings.validation_fraction)
-        if origin:
-            self.tokenizer = origin.tokenizer
-        elif earlier:
-            self.tokenizer = Pieces.from_stored(folder / STATE, earlier.pieces)
-        else:
-            self.tokenizer = Pieces.learn(training, settings.vocab_size - 1)
-        self.record = earlier or Record(
-            settings=dataclasses.asdict(settings),
-            text_sha256=digest,
-            pieces=self.tokenizer.pieces if isinstance(self.tokenizer, Pieces) else [],
-            origin=origin.to_stored() if origin else None,
-        )
-        self.corpus = Corpus(training, validation, self.tokenizer, settings.length, settings.align_lines)
-        self.model = self._first_model(None if earlier else settings.init_from)
+        self._codec = codec = codec or _codecs.of_pieces(_pieces.learn(training, settings.vocab_size - 1))
+        pieces, content = ([], codec.stored) if isinstance(codec.stored, str) else (codec.stored, None)
+        origin = {"config": config_to_json(config), "tokenizer": content} if config else None
+        self.record = earlier or Record(vars(settings), digest, pieces, origin=origin)
+        mask_id = config.vocab_size - 1 if config else len(codec.tokenizer)
+        self.corpus = Corpus(training, validation, codec, mask_id, settings.length, settings.align_lines)
+        torch.manual_seed(self._seed("weights"))
+        self.model = MDM(settings.config(mask_id + 1))
+        if init_from and not earlier:
+            self.model.load_state_dict(MDM.from_pretrained(init_from).state_dict())
+        else:  # Start at the unigram baseline.
+            self.model.backbone.output_layer.linear.bias.data[:-1] = self.corpus.unigram_logprobs
         self._optimizers = _optimizers(self.model.to(device), settings)
         if earlier:
             _training_state.restore(folder / STATE, earlier.step, self.model, self._optimizers)
@@ -112,13 +113,13 @@ class Training:
                 )
             history.append({"step": self.record.step, "validation_bound": bound})
             self._save_state()
-        with _saving.replacing_checkpoint(self.folder) as staging:
-            self.model.save_pretrained(staging, dtype=dtype)
-            self.tokenizer.save(staging)
+        with _saving.replacing_checkpoint(self.folder, mdm_alone=True) as staging:
+            _mdm.write(self.model, staging, dtype)
+            self._codec.save(staging)
         report = {
             "version": 1,
             **history[-1],
-            "unigram_baseline": self.corpus.unigram_nats(),
+            "unigram_baseline": self.corpus.unigram_nats,
             "training_tokens": len(self.corpus.tokens),
             "validation_tokens": int((self.corpus.validation >= 0).sum()),
             "text_sha256": self.record.text_sha256,
@@ -133,42 +134,25 @@ class Training:
 
     def _check_checkpoint_is_ours(self) -> None:
         """The next save replaces the checkpoint in the folder, and someone may have saved another there since."""
-        config = self.folder / _checkpoint.CONFIG
-        if not config.exists() or self._last_save_was_cut_short():
+        config, report = self.folder / CONFIG, self.folder / REPORT
+        if not config.exists():
             return
+        is_reported = report.exists() and read_json(report).get("step") == self.record.step
+        if not is_reported and config.stat().st_mtime <= (self.folder / STATE).stat().st_mtime:
+            return  # A kill came after the state was written, so the checkpoint is still that of the save before.
         with contextlib.suppress(ValueError, FileNotFoundError):  # It is no MDM.
-            if _is_saved_copy(MDM.from_pretrained(self.folder), self.model):
-                return
+            saved = MDM.from_pretrained(self.folder)
+            pairs = list(zip(saved.parameters(), self.model.parameters(), strict=True))
+            for dtype in SAVE_DTYPES.values():
+                is_copy = all(torch.equal(copy, own.to("cpu", dtype).float()) for copy, own in pairs)
+                if is_copy and saved.config == self.model.config:
+                    return
         raise FileExistsError(
             f"{self.folder} holds a model that this run did not save: move it elsewhere, or choose another --out"
         )
 
-    def _last_save_was_cut_short(self) -> bool:
-        """Whether a kill came after the state was written, so that the checkpoint is still that of the save before."""
-        report = self.folder / REPORT
-        if report.exists() and _checkpoint.read_json(report).get("step") == self.record.step:
-            return False
-        return (self.folder / _checkpoint.CONFIG).stat().st_mtime <= (self.folder / STATE).stat().st_mtime
-
-    def _first_model(self, init_from: str | None) -> MDM:
-        torch.manual_seed(self._seed("weights"))
-        model = MDM(self.settings.config(len(self.tokenizer) + 1))
-        if init_from is not None:
-            model.load_state_dict(MDM.from_pretrained(init_from).state_dict())
-        else:
-            with torch.no_grad():  # Start at the unigram baseline.
-                model.backbone.output_layer.linear.bias[:-1] = self.corpus.unigram_logprobs
-        return model
-
     def _seed(self, purpose: str) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.settings.seed} {purpose}".encode()).digest()[:7], "little")
-
-
-def _is_saved_copy(saved: MDM, model: MDM) -> bool:
-    pairs = list(zip(saved.parameters(), model.parameters(), strict=False))
-    return saved.config == model.config and any(
-        all(torch.equal(copy, own.to("cpu", dtype).float()) for copy, own in pairs) for dtype in SAVE_DTYPES.values()
-    )
 
 
 def _earlier_run(folder: Path) -> Record | None:
@@ -178,18 +162,34 @@ def _earlier_run(folder: Path) -> Record | None:
         if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
             raise FileExistsError(f"{folder} already holds {taken[0]} and no run to resume: choose another --out")
         return None
-    if {*record.settings, "block_size", "init_from"} != vars(Settings()).keys():
-        raise _checkpoint.damaged(folder / STATE, "its settings are not those of `train`")
-    if (record.settings.get("init_from") is None) != (record.origin is None):
-        raise _checkpoint.damaged(folder / STATE, "its record of the checkpoint that it started from is incomplete")
     return record
 
 
-def _origin(folder: Path, init_from: str | None, earlier: Record | None) -> Origin | None:
-    if earlier is None:
-        return None if init_from is None else Origin.read(init_from)
-    _check_same_run(folder, earlier, {"init_from": init_from}, earlier.text_sha256)  # The shape follows from it.
-    return None if earlier.origin is None else Origin.from_stored(folder / STATE, earlier.origin, earlier.pieces)
+def _start_from(name: str) -> tuple[MDMConfig, _codecs.Codec]:
+    """The shape and the tokenizer of a checkpoint. Its weights are not fetched yet."""
+    source = Source.locate(name)
+    kind = source.config.get("model_type")
+    if kind not in MODEL_TYPES:
+        raise ValueError(f"--init-from takes an MDM, in MDLM's or BD3-LM's format, and {name} has model_type {kind!r}")
+    config = config_from_json(Path(name, CONFIG), source.config)
+    codec = _codecs.for_mdm(source, config.vocab_size)
+    if codec.stored is None:
+        raise ValueError(
+            f"{name} has no tokenizer, so --init-from cannot turn text into its ids: "
+            f"put its {PIECES} or {TOKENIZER} in the folder"
+        )
+    return config, codec
+
+
+def _stored_start(path: Path, record: Record) -> tuple[MDMConfig | None, _codecs.Codec]:
+    """The same from a record, so that resuming needs neither that checkpoint nor the network."""
+    with as_damage(path):
+        if record.origin is None:
+            return None, _codecs.of_pieces(record.pieces)
+        config = config_from_json("its starting checkpoint", dict(record.origin.get("config", {})))
+        if content := record.origin.get("tokenizer"):
+            return config, _codecs.of_tokenizer_file(content, config.vocab_size)
+        return config, _codecs.of_pieces(record.pieces, config.vocab_size)
 
 
 def _check_same_run(folder: Path, record: Record, settings: dict[str, Any], digest: str) -> None:

@@ -96,12 +96,14 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, text, capsys, 
     command(capsys, *words)
     before = contents(tmp_path / "run")
 
-    def fill_the_disk(pieces, folder):
-        (folder / "pieces.json").write_text("half")
+    def fill_the_disk(path, value, write_json=_files.write_json):
+        if path.name != "pieces.json":
+            return write_json(path, value)
+        path.write_text("half")
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("mdm_kernels.models._pieces.Pieces.save", fill_the_disk)
+        patch.setattr(_files, "write_json", fill_the_disk)
         assert "No space" in refusal(capsys, *words, "--quiet", "--save-dtype", "float16")
     assert contents(tmp_path / "run") == before
 
@@ -124,6 +126,15 @@ def test_another_checkpoint_or_run_is_never_overwritten(tmp_path, text, capsys):
     text.write_bytes(text.read_bytes() + b"more")
     assert "the text differs" in refusal(capsys, *train(text, run, "--steps", 2))
     assert (contents(foreign), contents(run)) == before
+
+
+def test_files_that_are_named_like_another_tokenizers_stay(tmp_path, text, capsys):
+    words = train(text, tmp_path / "run", "--steps", 2)
+    (tmp_path / "run").mkdir()
+    for name in ("vocab.txt", "merges.txt"):  # One is there from the start, and one comes between two saves.
+        (tmp_path / "run" / name).write_text("mine")
+        assert command(capsys, *words)[0] == 0
+    assert contents(tmp_path / "run").items() >= {"vocab.txt": b"mine", "merges.txt": b"mine"}.items()
 
 
 def other_weights(folder):

@@ -176,7 +176,7 @@ def test_mdlms_vocabulary_brings_gpt2s_tokenizer_along(tmp_path, text, capsys):
 def test_init_from_takes_a_hub_name(tmp_path, text, base, capsys, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
 
-    def download(name, filename):
+    def download(name, filename, revision):
         assert name == "someone/model"
         if not (base / filename).exists():
             raise hub.utils.EntryNotFoundError(filename)

@@ -95,7 +95,7 @@ def test_a_hub_name_fetches_data_files_alone(monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     asked = set()
 
-    def download(name, filename):
+    def download(name, filename, revision):
         asked.add(filename)
         if name != "someone/tiny":
             raise hub.errors.LocalEntryNotFoundError("not found")

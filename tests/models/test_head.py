@@ -1,4 +1,4 @@
-"""The output head runs on the rows that are asked for, a bounded number at a time."""
+"""The output head runs on the rows that are asked for, or else on a bounded number at a time."""
 
 import threading
 
@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import head
-from mdm_kernels.models import MaskedLM, _head, load
+from mdm_kernels.models import MaskedLM, _wrapper, load
 from tests.models import families, test_masked_lm
 
 VOCAB_SIZE = 5003  # No other dimension has this size.
@@ -46,35 +46,32 @@ def rows_made(denoiser, batch, length, count):
 
 
 @pytest.mark.parametrize("architecture", ["BertForMaskedLM", "RoFormerForMaskedLM", "Qwen3"])
-def test_nothing_but_the_result_grows_with_the_batch_or_the_length(tmp_path, monkeypatch, architecture):
+def test_nothing_but_the_result_grows_with_the_batch_or_the_length(tmp_path, architecture):
     denoiser = make(tmp_path, architecture)
     rows_made(denoiser, 1, 4, 1)  # The first call may try the head out.
     assert rows_made(denoiser, 4, 8, 2)[0] == rows_made(denoiser, 4, 64, 2)[0] == [8]
-    unchunked = rows_made(denoiser, 5, 64, 61)[1]
-    monkeypatch.setattr(_head, "CHUNK_LOGITS", 16 * VOCAB_SIZE)
-    rows, logits = rows_made(denoiser, 5, 64, 61)
-    assert rows[-2:] == [16, 5 * 61]
-    torch.testing.assert_close(logits, unchunked)
+    assert rows_made(denoiser, 5, 64, 61)[0] == [5 * 61]
 
 
 @pytest.mark.parametrize("architecture", ["MobileBertForMaskedLM", "Gemma2"])
 def test_a_head_that_cannot_be_parted_runs_on_a_few_sequences_at_a_time(tmp_path, monkeypatch, architecture):
     denoiser = make(tmp_path, architecture)
     unchunked = rows_made(denoiser, 9, 30, 2)[1]
-    monkeypatch.setattr(_head, "CHUNK_LOGITS", 64 * VOCAB_SIZE)
+    monkeypatch.setattr(_wrapper, "CHUNK_LOGITS", 64 * VOCAB_SIZE)
     rows, logits = rows_made(denoiser, 9, 30, 2)
     assert 60 <= max(rows) <= 64
     torch.testing.assert_close(logits, unchunked, atol=1e-4, rtol=1e-4)
 
 
 def test_gradients_pass_through_the_chunks(tmp_path, monkeypatch):
-    denoiser = make(tmp_path, "Qwen3").requires_grad_(True)
+    denoiser = make(tmp_path, "Gemma2").requires_grad_(True)
+    x = torch.tensor([[6, 4, 7, 8, 4], [7, 4, 4, 8, 9]])
 
     def gradients():
-        return torch.autograd.grad(denoiser(torch.tensor([[6, 4, 7, 8, 4]])).square().mean(), denoiser.parameters())
+        return torch.autograd.grad(denoiser(x).square().mean(), denoiser.parameters())
 
     whole = gradients()
-    monkeypatch.setattr(_head, "CHUNK_LOGITS", 2 * VOCAB_SIZE)
+    monkeypatch.setattr(_wrapper, "CHUNK_LOGITS", 2 * VOCAB_SIZE)
     torch.testing.assert_close(gradients(), whole)
 
 

@@ -212,21 +212,6 @@ def test_an_unknown_cache_is_refused_with_those_that_there_are():
         model_of(block_size=4).new_cache("dual", 1, 8)
 
 
-@pytest.mark.parametrize(
-    ("length", "span", "message"),
-    [
-        (9, ([0], [0], [4]), r"shape \[1, 8\]"),
-        (8, ([2], [0], [4]), r"span.row must be in \[0, 2\)"),
-        (8, ([-1], [0], [4]), "span.row"),
-        (8, ([0], [4], [4]), "start < end"),
-        (8, ([0], [4], [9]), "end <= 8"),
-    ],
-)
-def test_a_call_that_does_not_fit_the_cache_is_refused(length, span, message):
-    with pytest.raises(ValueError, match=message):
-        call(model_of(block_size=4).new_cache(None, 2, 8), tokens(1, length), *span)
-
-
 def test_a_cache_warns_past_the_models_length():
     cache = model_of(block_size=4, model_length=12).new_cache(None, 1, LENGTH)
     with pytest.warns(UserWarning, match="longer than the model's length of 12"):

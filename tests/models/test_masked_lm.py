@@ -7,7 +7,7 @@ import torch
 from huggingface_hub.utils import EntryNotFoundError
 
 import mdm_kernels as mk
-from mdm_kernels.models import MaskedLM, _head, load
+from mdm_kernels.models import MaskedLM, _wrapper, load
 from tests.models.samples import command, needs_hub_model, refusal
 
 transformers = pytest.importorskip("transformers")
@@ -16,7 +16,7 @@ WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", "[unused0]", "a", "b", "c
 CLS, PAD, SEP, MASK = 0, 1, 2, 4
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 #: Every architecture with a known head, and one without.
-ARCHITECTURES = [*_head._HEADS, "RoFormerForMaskedLM"]
+ARCHITECTURES = [*_wrapper._HEADS, "RoFormerForMaskedLM"]
 #: These read padding whatever the attention mask says.
 ARCHITECTURES += [
     f"{name}ForMaskedLM" for name in ("ConvBert", "FNet", "Funnel", "Nystromformer", "Yoso", "MobileBert")

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mdm_kernels.models import load
-from mdm_kernels.models._pieces import Pieces
+from mdm_kernels.models._pieces import Pieces, learn
 from mdm_kernels.models._text_model import EMBEDDED
 from mdm_kernels.schedules import Cosine
 
@@ -34,8 +34,8 @@ def test_the_longest_piece_wins_and_a_dead_end_backs_off():
 
 def test_learning_keeps_to_the_size_when_the_alphabet_alone_is_larger():
     text = "".join(chr(0x4E00 + index % 500) for index in range(2000)) + " 的的" * 50
-    pieces = Pieces.learn(text, 300)
-    assert len(pieces) <= 300
+    pieces = Pieces(learn(text, 300))
+    assert len(pieces.spellings) <= 300
     assert len(pieces.encode(" 的的")) == 1
     assert pieces.decode(pieces.encode(text)) == text
 
@@ -108,7 +108,7 @@ def test_an_unbroken_run_is_learned_from_as_short_words(monkeypatch, alphabet):
 
     monkeypatch.setattr(tokenizers, "Tokenizer", spy)
     text = "".join(random.Random(0).choices(alphabet, k=5000))
-    pieces = Pieces.learn(text, 300)
+    pieces = Pieces(learn(text, 300))
     assert max(len(word) for word, _ in learners[0].pre_tokenizer.pre_tokenize_str(text)) <= 256
     assert len(pieces.encode(text)) < len(text) / 2
 
