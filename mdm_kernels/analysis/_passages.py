@@ -48,7 +48,7 @@ def answer(model: TextModel, prompt: str, text: str) -> Passage:
     whole = model.encode(prompt + text)
     if whole[: len(given)] == given:
         return Passage(given, whole[len(given) :])
-    return Passage(given, model.encode(prompt[len(stem) :] + text))  # One token would span the two.
+    return Passage(given, model.encode(prompt[len(stem) :] + text, continues=True))  # One token would span the two.
 
 
 def derived_seed(seed: int, *labels: object) -> int:

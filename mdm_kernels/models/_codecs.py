@@ -32,6 +32,8 @@ class Codec(NamedTuple):
     tokenizer: Any = None
     #: For an MDM, what a training run keeps of it: the pieces, or the text of tokenizer.json.
     stored: Any = None
+    #: SentencePiece puts a space before any text. It goes before this instead, which joins no other character.
+    anchor: str = ""
 
 
 def of_pieces(stored: Any, vocab_size: int | None = None) -> Codec:
@@ -61,6 +63,7 @@ def of_tokenizer_file(content: str, vocab_size: int) -> Codec:
         save=lambda folder: (folder / TOKENIZER).write_bytes(data),
         tokenizer=tokenizer,
         stored=content,
+        anchor=_anchor(tokenizer),
     )
 
 
@@ -84,7 +87,7 @@ def for_mdm(source: Source, vocab_size: int) -> Codec:
 def for_transformers(tokenizer: Any, control_ids: Iterable[int] = ()) -> Codec:
     """`control_ids`, such as the mask's, are kept out of text too, even if the tokenizer does not call them special."""
     encode = text_encoder(tokenizer, special_tokens(tokenizer, control_ids))
-    codec = Codec(encode, tokenizer.decode, " ", tokenizer.save_pretrained, tokenizer)
+    codec = Codec(encode, tokenizer.decode, " ", tokenizer.save_pretrained, tokenizer, anchor=_anchor(tokenizer))
     if type(tokenizer).__name__.startswith("Esm"):  # Its own decoding puts a space between residues.
         return codec._replace(
             encode=functools.partial(_residues, tokenizer),
@@ -92,7 +95,13 @@ def for_transformers(tokenizer: Any, control_ids: Iterable[int] = ()) -> Codec:
             separator="",
         )
     verbatim = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    return codec._replace(decode=verbatim, separator="") if verbatim(encode(" a")) == " a" else codec
+    if verbatim(encode(" a")) == " a":
+        return codec._replace(decode=verbatim, separator="")
+    return codec._replace(decode=verbatim) if codec.anchor else codec
+
+
+def _anchor(tokenizer: Any) -> str:
+    return "\U000f0000" if "▁a" in tokenizer.get_vocab() else ""
 
 
 def is_for_proteins(tokenizer: Any) -> bool:

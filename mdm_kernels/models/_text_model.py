@@ -72,10 +72,14 @@ class TextModel:
     def device(self) -> torch.device:
         return next(self.denoiser.parameters()).device
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a text, with no special tokens added."""
+    def encode(self, text: str, *, continues: bool = False) -> list[int]:
+        """The ids of a text, with no special tokens added.
+
+        If it `continues` other tokens, it does not get the space that SentencePiece puts at the start of a text.
+        """
         _chat.check_unicode("the text", text)
-        return self._codec.encode(text)
+        anchor = self._codec.anchor if continues else ""
+        return self._codec.encode(anchor + text)[len(self._codec.encode(anchor)) :]
 
     def decode(
         self,
@@ -114,7 +118,7 @@ class TextModel:
     def infill(self, template: str) -> Tensor:
         """Ids [L] of a text with gaps: `[MASK]` or `<mask>` is one token, and `[MASK*5]` is five."""
         texts, counts = _gaps.split(template)
-        given = [self.encode(text) for text in texts]
+        given = [self.encode(text, continues=number > 0) for number, text in enumerate(texts)]
         self._check_fit(sum(map(len, given)), sum(counts), "shorten the template")
         parts = (ids + [self.mask_id] * count for ids, count in zip(given, counts, strict=True))
         return torch.tensor([token for part in parts for token in part], device=self.device)
@@ -238,7 +242,7 @@ class TextModel:
         parts = []
         end = 0
         for text, count in zip(texts, counts, strict=True):
-            given = self.encode(text)
+            given = self.encode(text, continues=end > 0)
             start = end + len(given)
             if ids[end:start] != given:
                 raise ValueError(
@@ -247,7 +251,8 @@ class TextModel:
             end = start + count
             gap = _before_any(ids[start:end], self.defaults.get("stop", ()))
             written = _gaps.spelled_after(ids[:start], gap, functools.partial(self.decode, mask=mask))
-            if self._codec.separator and re.search(r"[\s(\[{]\Z", text):  # The tokenizer would put a space there.
+            # WordPiece would put a space there. One from SentencePiece is the model's own.
+            if not self._codec.anchor and re.search(r"[\s(\[{]\Z", text):
                 written = written.removeprefix(self._codec.separator)
             parts += [text, _gaps.before_stop(written, self.stop_strings)]
         return "".join(parts)

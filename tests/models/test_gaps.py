@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import mdm_kernels as mk
+from mdm_kernels.analysis import _passages
 from mdm_kernels.models import load
 from tests.models import families, test_masked_lm
 from tests.models.families import checkpoint
+from tests.models.samples import copy_of_tiny
 
 WORDS = [*test_masked_lm.WORDS[:5], "jose", "went", "home", "##ward", ".", "(", ")", "[", "]", "/", "answer"]
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -97,3 +99,38 @@ def test_given_text_comes_back_as_it_was_written(tmp_path, template, words, expe
 def test_a_gap_is_shown_up_to_the_models_stop_id(model):
     ids = [*model.encode("ab"), families.EOS, -1, *model.encode("c")]
     assert model.decode(ids, template="a[MASK*3]c") == "abc"
+
+
+PIECES = ["<unk>", "<mask>", "▁", "▁a", "▁ab", "a", "b", ".", "(", "\n"]
+
+
+@pytest.fixture(params=["diffusion LLM", "MDM"])
+def sentence_piece(tmp_path, request):
+    """Its tokenizer puts a space before a text, and drops that space when it decodes, as Llama 2's and XLM-R's do."""
+    library = families.tokenizers
+    inner = library.Tokenizer(library.models.Unigram([(piece, -1.0) for piece in PIECES], 0))
+    inner.pre_tokenizer = library.pre_tokenizers.Metaspace()
+    inner.decoder = library.decoders.Metaspace()
+    if request.param == "MDM":
+        inner.save(str(copy_of_tiny(tmp_path) / "tokenizer.json"))
+        return load(tmp_path / "model")
+    families.network("Llama").save_pretrained(tmp_path)
+    families.transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, mask_token="<mask>", clean_up_tokenization_spaces=True
+    ).save_pretrained(tmp_path)
+    return load(tmp_path, shift_logits=False)
+
+
+def test_sentence_piece_adds_no_space_after_a_gap_or_before_an_answer(sentence_piece):
+    model, template = sentence_piece, "a[MASK]b[MASK] a[MASK]."
+    x = model.infill(template)
+    tokens = x.masked_fill(x == model.mask_id, PIECES.index("a"))
+    assert model.decode(tokens) == model.decode(tokens, template=template) == "aaba aa."
+    given, scored = _passages.answer(model, "a", "b")
+    assert model.decode(given + scored) == "ab"
+
+
+@pytest.mark.parametrize("prompt", ["a\n", "a("])
+def test_the_spaces_that_a_sentence_piece_model_writes_are_kept(sentence_piece, prompt):
+    written = [PIECES.index(piece) for piece in ("▁", "▁a", "▁", ".")]
+    assert sentence_piece.decode(sentence_piece.encode(prompt) + written, prompt=prompt) == f"{prompt}  a ."
