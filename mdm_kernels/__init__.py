@@ -10,21 +10,17 @@ from mdm_kernels._core.facts import Facts
 from mdm_kernels._core.options import DrawOptions
 from mdm_kernels._decode.caches import Span
 from mdm_kernels._decode.model import Denoiser
-from mdm_kernels._decode.processing import At
+from mdm_kernels._decode.processing import At, Penalty
 from mdm_kernels._decode.record import Generation, Step
-from mdm_kernels._generate import generate
 from mdm_kernels._ops.ancestral_step import ancestral_step
 from mdm_kernels._ops.confidence_step import confidence_step
 from mdm_kernels._ops.entropy_bound_step import entropy_bound_step
-from mdm_kernels._ops.first_hit import Hit, first_hit
-from mdm_kernels._ops.first_hitting_step import first_hitting_step
+from mdm_kernels._ops.first_hitting import Hit, first_hit, first_hitting_step, unmask
 from mdm_kernels._ops.log_prob import log_prob
 from mdm_kernels._ops.sample import Draw, sample, sample_probs, sample_scored
 from mdm_kernels._ops.sedd_step import sedd_step
 from mdm_kernels._ops.uniform_step import uniform_step
-from mdm_kernels._ops.unmask import unmask
-from mdm_kernels._penalty import Penalty
-from mdm_kernels._run import Run
+from mdm_kernels._run import Run, generate
 from mdm_kernels._sample_constrained import ConstrainedDraw, sample_constrained
 from mdm_kernels._scoring.elbo import Elbo, elbo
 from mdm_kernels._scoring.loss import loss

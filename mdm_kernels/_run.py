@@ -1,5 +1,6 @@
-"""`Run`: a batch of sequences that is decoded one model call at a time."""
+"""`Run`: a batch of sequences that is decoded one model call at a time. `generate` steps one to its end."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -19,13 +20,12 @@ from mdm_kernels._decode.guides import Constraints
 from mdm_kernels._decode.inputs import Keywords, Sequences
 from mdm_kernels._decode.lookahead import Lookahead
 from mdm_kernels._decode.model import Denoiser, checked_network
-from mdm_kernels._decode.pace import checked_pace
-from mdm_kernels._decode.processing import Process, is_fused
+from mdm_kernels._decode.processing import Process, needs_pytorch
 from mdm_kernels._decode.record import Generation, Step
 from mdm_kernels._decode.sampler import Sampler
 from mdm_kernels._decode.step import Stepper
 from mdm_kernels._decode.stopping import checked_stop
-from mdm_kernels._ops import step_inputs
+from mdm_kernels._decode.width import Width
 from mdm_kernels.samplers import FirstHitting
 from mdm_kernels.schedules import Schedule
 
@@ -88,6 +88,7 @@ class Run:
     """The number of model calls so far."""
     done: bool
     """Whether every sequence is finished."""
+    batch: Batch  # For `steer`, and not for users.
     _finished: Array
     _graph: Graph | None
 
@@ -118,7 +119,7 @@ class Run:
         progress: bool = False,
         **draw: Unpack[DrawOptions],
     ) -> None:
-        network = checked_network(denoiser, mask_id, pad_id, guidance, shift_logits)
+        network = checked_network(denoiser, mask_id, pad_id, guidance, shift_logits, schedule)
         if not isinstance(sampler, Sampler):
             raise TypeError(f"sampler must be a Sampler, such as mdm_kernels.FirstHitting(), got {sampler!r}")
         for name, function in (("callback", callback), ("process", process)):
@@ -126,16 +127,15 @@ class Run:
                 raise TypeError(f"{name} must be callable, got {type(function).__name__}")
         if "steps" in draw:
             raise TypeError("steps belongs to the sampler, as in sampler=mdm_kernels.FirstHitting(steps)")
-        self._pace = checked_pace(lookahead)
+        self._width = Width(lookahead)
         if isinstance(cache, str):
-            if self._pace.width > 1:
+            if self._width.current > 1:
                 raise ValueError(f"lookahead gives exact tokens, so it contradicts the approximate cache={cache!r}")
-            self._pace = checked_pace(1)
+            self._width = Width(1)
         setup = Setup(
             network=network,
             sampler=sampler,
             block_rule=checked_block_rule(block_length, block_align, network.facts),
-            schedule=step_inputs.schedule(network.facts.schedule if schedule is None else schedule),
             scores=rules.score_kind(scores),
             process=process,
             cache=False if graph and cache is None else cache,
@@ -149,7 +149,7 @@ class Run:
         self.nfe = 0
         self._use(Batch.start(setup, x, self._options))
         if self.done:
-            self._batch.model()  # There will be no first step to check the cache.
+            self.batch.model()  # There will be no first step to check the cache.
         self._count = len(self._finished)  # Of all the sequences that have come.
         self._tqdm = _extras.require("tqdm.auto", "models").tqdm if progress else None
         self._bar: Any = None
@@ -157,26 +157,26 @@ class Run:
     @property
     def tokens(self) -> Tensor:
         """A copy of the tokens now, int64 [B, L]."""
-        return self._batch.shown(self._batch.state.tokens, self._batch.setup.network.pad_id)
+        return self.batch.shown(self.batch.state.tokens, self.batch.setup.network.pad_id)
 
     @property
     def finished(self) -> Tensor:
         """bool [B]."""
-        return devices.upload(self._finished.copy(), self._batch.device)
+        return devices.upload(self._finished.copy(), self.batch.inputs.device)
 
     @property
     def remasks(self) -> bool:
         """Whether a later step may change a token that has been written."""
-        return self._batch.setup.sampler.remasks
+        return self.batch.setup.sampler.remasks
 
     @property
     def errors(self) -> dict[int, str]:
         """The sequences that an invalid row has ended, each with the cause. On a GPU this is a host sync."""
-        return self._batch.all_errors()
+        return self.batch.all_errors()
 
     def result(self) -> Generation:
         """The generation so far. It does not change when the run goes on."""
-        return self._batch.generation(self.nfe)
+        return self.batch.generation(self.nfe)
 
     def step(self) -> None:
         """Make one model call, unless the run is done."""
@@ -185,7 +185,7 @@ class Run:
                 return self.step()
         if self.done:
             return
-        batch = self._batch
+        batch = self.batch
         engine = self._engine or self._start_engine()
         if self._graph is None:
             may_have_finished = engine.step(batch.state, batch.history.steps)
@@ -202,7 +202,7 @@ class Run:
     @torch.no_grad()
     def finish(self) -> Generation:
         """Step until the run is done, and return the result. An invalid row raises `ValueError`."""
-        while not self.done and not self._batch.errors:
+        while not self.done and not self.batch.errors:
             self.step()
         if errors := self.errors:
             raise ValueError(next(iter(errors.values())))
@@ -216,7 +216,7 @@ class Run:
             index: sequence numbers, which may repeat, or a bool for each sequence.
             seed: one for each sequence that is kept, which gets new noise from it. Without, copies share their future.
         """
-        self._use(self._batch.taken(trees.checked_index(index, len(self._finished)), seed))
+        self._use(self.batch.taken(trees.checked_index(index, len(self._finished)), seed))
 
     @torch.no_grad()
     def add(self, x: Sequences, **options: Any) -> None:
@@ -228,8 +228,8 @@ class Run:
                 `constraint`, `model_kwargs` and `uncond_kwargs`. Those that are left out are the run's. Under the run's
                 single seed, they get the noise that they would have got as its next sequences.
         """
-        new = Batch.start(self._batch.setup, x, self._inherited(options), 0 if "seed" in options else self._count)
-        self._use(self._batch.joined(new))
+        new = Batch.start(self.batch.setup, x, self._inherited(options), 0 if "seed" in options else self._count)
+        self._use(self.batch.joined(new))
         self._count += len(new.inputs.tokens)
 
     def _inherited(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -245,35 +245,34 @@ class Run:
         inherited = {**self._options, "seed": run_seed, "model_kwargs": None, **options}
         if inherited["seed"] is not None:
             inherited["generator"] = None
-        return {**inherited, "stop": checked_stop(inherited["stop"], self._batch.setup.network.mask_id)}
+        return {**inherited, "stop": checked_stop(inherited["stop"], self.batch.setup.network.mask_id)}
 
     def _use(self, batch: Batch) -> None:
         if self._has_graph:
             self._check_capture(batch)
-        self._batch = batch
+        self.batch = batch
         self._engine: Stepper | Lookahead | None = None
         self._finished = devices.download(batch.state.finished).copy()
         self.done = bool(self._finished.all())
 
     def _start_engine(self) -> Stepper | Lookahead:
-        is_plain = self._pace.most == 1
-        stepper = Stepper(self._batch, self._finished, self.nfe, has_graph=self._has_graph, has_lookahead=not is_plain)
+        is_plain = self._width.current == 1 and not self._width.is_auto
+        stepper = Stepper(self.batch, self._finished, self.nfe, has_graph=self._has_graph, has_lookahead=not is_plain)
         self._engine = (
-            stepper if is_plain else Lookahead(stepper, self._pace, None if self._has_graph else self._finished)
+            stepper if is_plain else Lookahead(stepper, self._width, None if self._has_graph else self._finished)
         )
         self._graph = Graph(self._engine.step) if self._has_graph else None
         return self._engine
 
     def _check_capture(self, batch: Batch) -> None:
-        process = batch.setup.process
         obstacles = {
-            f"x on {batch.device} with its backend": batch.state.backend.runs_on_host,
+            f"x on {batch.inputs.device} with its backend": batch.state.backend.runs_on_host,
             "a cache": batch.setup.cache is not False,
             "a constraint": any(batch.guides),
             "check=True": batch.draws.common.check,
-            "lookahead='auto'": self._pace.width != self._pace.most,
+            "lookahead='auto'": self._width.is_auto,
             "a temperature function": batch.draws.has_temperature_function,
-            "a process function other than Penalty": process is not None and not is_fused(process),
+            "a process function other than Penalty": needs_pytorch(batch.setup.process),
             "this sampler's options": batch.setup.sampler.needs_host,
         }
         if found := [name for name, is_there in obstacles.items() if is_there]:
@@ -281,8 +280,8 @@ class Run:
 
     def _report(self) -> None:
         tokens = self.tokens
-        mask_id = self._batch.setup.network.mask_id
-        total = int((self._batch.inputs.tokens == mask_id).sum())
+        mask_id = self.batch.setup.network.mask_id
+        total = int((self.batch.inputs.tokens == mask_id).sum())
         remaining = int((tokens == mask_id).sum())
         if self._tqdm is not None:
             self._bar = self._tqdm(total=total, unit="token") if self._bar is None else self._bar
@@ -293,3 +292,20 @@ class Run:
                 self._bar = None
         if self._callback is not None:
             self._callback(Step(self.nfe - 1, tokens, remaining, total))
+
+
+def generate(denoiser: Denoiser, x: Sequences, *, mask_id: int, **options: Any) -> Generation:
+    """Fill in every mask of x: a `Run`, which lists the options, stepped to its end. An invalid row raises.
+
+    >>> def denoiser(x, t):
+    ...     return torch.tensor([0.0, 50.0]).expand(*x.shape, 2)
+    >>> generate(denoiser, torch.tensor([[0, 2, 2]]), mask_id=2).tokens
+    tensor([[0, 1, 1]])
+    """
+    generation = Run(denoiser, x, mask_id=mask_id, **options).finish()
+    if masks_left := int((generation.tokens == mask_id).sum()):
+        raise RuntimeError(f"the sampler ended its last block with {masks_left} masks left")
+    return generation
+
+
+generate.__signature__ = inspect.signature(Run).replace(return_annotation=Generation)  # type: ignore[attr-defined]

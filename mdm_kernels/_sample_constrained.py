@@ -10,9 +10,8 @@ from typing_extensions import Unpack
 
 from mdm_kernels._constraints.constraint import Constraint
 from mdm_kernels._core import checks, devices
-from mdm_kernels._core.kernels import Rows
 from mdm_kernels._core.options import DrawOptions, settings_on_host
-from mdm_kernels._core.runner import KernelRunner, work_device
+from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._decode.guides import Guide
 from mdm_kernels._decode.joint import Joint, Layout
 from mdm_kernels._ops import step_inputs
@@ -74,13 +73,12 @@ def sample_constrained(
     settings = step_inputs.sequence_settings(draw, shape, logits.device)
     backend = _registry.select(settings.backend, logits.device)
     settings = settings_on_host(settings) if backend.runs_on_host else settings
-    runner = KernelRunner(backend, settings._replace(check=False), logits, marker)
+    runner = KernelRunner.of(backend, settings._replace(check=False), logits, marker)
     stop = checks.token_ids("stop", stop)
     guide = Guide(constraint, stop, settings._replace(params=runner.params), tokens >= 0, np.ones(shape, dtype=bool))
     layout = Layout(np.arange(shape[0]), tokens, is_mask & ~is_drawn, is_drawn, is_drawn)
-    places = devices.upload(np.flatnonzero(is_drawn), work_device(backend, logits.device))
-    rows = Rows(logits, len(places), places)
-    joint = Joint(guide, layout, runner, rows, settings.keys)
+    runner = runner.at(devices.upload(np.flatnonzero(is_drawn), runner.device))
+    joint = Joint(guide, layout, runner)
 
     log_z = joint.log_z()
     if draw.get("check") is not False:
@@ -88,7 +86,7 @@ def sample_constrained(
             guide.check(layout.numbers, tokens, is_mask)
             raise ValueError(f"the logits of sequence {log_z.argmin()} are -inf for every way to meet its constraint")
         if (joint.tokens < 0).any():
-            runner.refuse(rows, int(joint.tokens.argmin()))
+            runner.refuse(int(joint.tokens.argmin()))
     marginals = np.ones(shape)
     marginals[is_drawn] = np.exp(joint.logprobs())
     tokens[is_drawn] = joint.tokens

@@ -23,31 +23,39 @@ Reward = Callable[[Tensor], Any]
 _FIRST_INDEX = 3 * 2**30  # Of a sequence's uniforms. No sampler gets this far.
 
 
-class _Particles(Run):
-    """Sequence b has the particles b P to (b + 1) P - 1."""
+class _Particles:
+    """Sequence b of a run gets the particles b P to (b + 1) P - 1."""
 
-    def steered(self, reward: Reward | None, particles: int, resample_below: float) -> Generation:
-        count = len(self.finished)
-        setup = self._batch.setup
+    def __init__(self, run: Run, particles: int) -> None:
+        self._run = run
+        self._particles = particles
+        self._is_stuck = np.zeros(len(run.finished) * particles, dtype=bool)
+
+    @property
+    def _finished(self) -> Array:
+        return devices.download(self._run.finished)
+
+    def steered(self, reward: Reward | None, resample_below: float) -> Generation:
+        run, particles = self._run, self._particles
+        count = len(run.finished)
+        setup = run.batch.setup
         is_blind = type(setup.sampler) in (FirstHitting, Ancestral)
-        if any(self._batch.guides) and not is_blind:
+        if any(run.batch.guides) and not is_blind:
             raise ValueError(
                 "steer can weigh a constrained run only if its order ignores the logits and it never remasks: "
                 "use FirstHitting(steps) or Ancestral(steps)"
             )
         outlooks: list[Outlook] = []
-        self._batch.setup = setup._replace(watch=outlooks.append)
-        self._particles = particles
-        self._is_stuck = np.zeros(count * particles, dtype=bool)
-        self.take(np.arange(count).repeat(particles).tolist())
+        run.batch.setup = setup._replace(watch=outlooks.append)
+        run.take(np.arange(count).repeat(particles).tolist())
         self._fork(np.arange(count * particles))
         log_weights = np.zeros(count * particles)
         potentials = np.zeros_like(log_weights)  # What each weight holds in advance, and gives back at the next step.
         least_ess = np.full(count, float(particles))
 
-        while not self.done:
+        while not run.done:
             running = ~self._finished
-            self.step()
+            run.step()
             guess, (log_z_before, log_z_after) = outlooks.pop()
             self._check_errors(log_z_before)
             log_weights[running] += (log_z_before - potentials)[running]
@@ -70,34 +78,34 @@ class _Particles(Run):
                 log_weights[due] = 0
                 potentials = potentials[index]
                 self._fork(index)
-        generation = self.result().take(self._resampled(self._weights(log_weights), 1).tolist())
+        generation = run.result().take(self._resampled(self._weights(log_weights), 1).tolist())
         generation.ess = devices.delivered(torch.from_numpy(least_ess), generation.tokens.device)
         return generation
 
     def _check_errors(self, log_z: Array) -> None:
         """A particle that the logits leave no way to meet the constraint only loses its weight."""
         self._is_stuck |= log_z == -np.inf
-        for particle, cause in self.errors.items():
+        for particle, cause in self._run.errors.items():
             if not self._is_stuck[particle]:
                 raise ValueError(cause.replace(f"sequence {particle}", f"sequence {particle // self._particles}"))
 
     def _uniforms(self, index: Array) -> Array:
-        state = self._batch.state
+        state = self._run.batch.state
         indices = devices.upload(_FIRST_INDEX + index, state.key.device)
         return devices.download(state.uniforms(torch.zeros_like(indices[:, None]), indices))[:, 0]
 
     def _fork(self, index: Array) -> None:
         seeds = self._uniforms(1 + np.arange(len(index)) % self._particles) * 2**53
         self._is_stuck = self._is_stuck[index]
-        self.take(torch.from_numpy(index), torch.from_numpy(seeds.astype(np.int64)))
+        self._run.take(torch.from_numpy(index), torch.from_numpy(seeds.astype(np.int64)))
 
     def _rewards(self, reward: Reward, guess: Array, running: Array) -> Array:
-        batch = self._batch
+        batch = self._run.batch
         network = batch.setup.network
         tokens = devices.upload(guess, batch.state.tokens.device)
         tokens = batch.state.tokens.where(devices.upload(self._finished[:, None], tokens.device), tokens)
         guessed = dataclasses.replace(batch, state=batch.state.replaced({"tokens": tokens}))
-        shown = guessed.shown(tokens, network.pad_id)[devices.upload(np.flatnonzero(running), batch.device)]
+        shown = guessed.shown(tokens, network.pad_id)[devices.upload(np.flatnonzero(running), batch.inputs.device)]
         values = torch.as_tensor(reward(shown.masked_fill(shown == network.mask_id, network.pad_id))).cpu().double()
         rewards = devices.download(checks.shaped("the result of reward", values, [len(shown)])).copy()
         if len(invalid := np.flatnonzero(~(rewards < np.inf))):
@@ -107,7 +115,7 @@ class _Particles(Run):
 
     def _trust(self) -> Array:
         """A guess is mostly noise at first, so it counts by the share of the masks that are revealed."""
-        state = self._batch.state
+        state = self._run.batch.state
         masked = devices.download((state.tokens == state.mask_id).sum(1) / (state.rank >= 0).sum(1))
         return np.where(self._finished, 1, 1 - masked)
 
@@ -160,5 +168,5 @@ def steer(
         raise ValueError(
             "steer weighs its particles on the host after each step, so it contradicts lookahead and graph"
         )
-    run = _Particles(denoiser, x, mask_id=mask_id, constraint=constraint, **options)
-    return run.steered(reward, particles, resample_below)
+    run = Run(denoiser, x, mask_id=mask_id, constraint=constraint, **options)
+    return _Particles(run, particles).steered(reward, resample_below)

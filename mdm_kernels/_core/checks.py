@@ -192,7 +192,7 @@ def one_of(name: str, value: object, *choices: object) -> None:
 
 def token_ids(name: str, value: object) -> Sequence[int]:
     """A tuple, or a long range as it came: that is not spelled out until its ends are known to be ids."""
-    if value is None:
+    if value is None or (type(value) is tuple and not value):
         return ()
     if isinstance(value, Tensor):
         value = integers(name, value, most=MAX_VOCABULARY).flatten().tolist()

@@ -61,7 +61,7 @@ NUMBERS = {field: keyword for field, keyword in KEYWORDS.items() if isinstance(k
 
 def for_vocabulary(params: SamplingParams, vocabulary: int, mask_id: int | None = None) -> SamplingParams:
     """`params` as kernels expect them for rows of this length. They never draw `mask_id`."""
-    if params.exclude or mask_id is not None:
+    if params.exclude or (mask_id is not None and mask_id < vocabulary):
         params = params._replace(exclude=_sorted_ids(params.exclude, vocabulary, mask_id))
     if params.allowed is not None:
         params = params._replace(allowed=_fitted_mask(params.allowed, vocabulary))

@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import rules, sources
-from mdm_kernels._core.kernels import TOKENS_ONLY, Outcome, Rank, Request, RowStats, Rule, Scores, Selected, Window
+from mdm_kernels._core.kernels import (
+    TOKENS_ONLY,
+    Drawn,
+    Outcome,
+    Rank,
+    Request,
+    RowStats,
+    Rule,
+    Scores,
+    Selected,
+    Window,
+)
 from mdm_kernels._core.limits import TIE_SLACK
-from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
-from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels._core.runner import KernelRunner, work_device
-from mdm_kernels._core.sources import Source
+from mdm_kernels._core.rng import Purpose
+from mdm_kernels._core.runner import TOO_CLOSE, KernelRunner
 
 _DROPPED_BITS = 20  # As in the select kernel, so that equal distributions tie in whatever order their terms were added.
 
@@ -46,14 +55,11 @@ def may_swap(keys: Tensor, sizes: Tensor) -> Tensor:
     return torch.zeros_like(swaps).scatter_(1, order, swaps)
 
 
-def confident_draws(runner: KernelRunner, source: Source, keys: RngKeys, threshold: float, scores: Scores) -> Tensor:
+def confident_draws(runner: KernelRunner, threshold: float, scores: Scores) -> Tensor:
     """int64 [N]: each draw whose probability is at least `threshold` > 0, and -1 for the others."""
     least = math.log(threshold)
-
-    def is_close(stats: RowStats) -> Tensor:
-        return (stats.logprob - least).abs() < TOO_CLOSE
-
-    drawn = draw_settled(runner, source, keys, Request(rules.simplest(scores, runner.params)), is_close)
+    request = Request(rules.simplest(scores, runner.params))
+    drawn = runner.draw_settled(request, lambda drawn: (drawn.stats.logprob - least).abs() < TOO_CLOSE)
     # An exact tie meets the threshold, as in the select kernel.
     return torch.where(drawn.stats.logprob >= least * (1 + TIE_SLACK) - 2.0**-54, drawn.tokens, -1)
 
@@ -64,34 +70,21 @@ def _shortfalls(rank: Rank, stats: RowStats) -> Tensor:
     return -stats.entropy if rank == Rank.ENTROPY else -stats.margin_deficit
 
 
-def select_with_noise(
-    runner: KernelRunner,
-    source: Source,
-    keys: RngKeys,
-    request: Request,
-    rule: Rule,
-    window: Window,
-    noise: Noise,
-) -> Selected:
-    """`KernelRunner.select`, for a rule with no limit. It does not wait for the device."""
-    rows = sources.stored(source)
-    places = sources.places_of(rows, work_device(runner.backend, rows.values.device))
-    places = sources.candidates(places, window, request.canvas)
-    source = sources.at_places(source, places)
-    shifts = noise.scale[:, None] * gumbels(runner.uniforms(keys, Purpose.RANK, places)).view(-1, window.width)
+def select_with_noise(runner: KernelRunner, request: Request, rule: Rule, window: Window, noise: Noise) -> Selected:
+    """`KernelRunner.select`, for a rule with no limit. It has no host sync."""
+    runner = runner.at(sources.candidates(runner.places, window, request.canvas))
+    shifts = noise.scale[:, None] * gumbels(runner.uniforms(Purpose.RANK)).view(-1, window.width)
 
     def noisy(stats: RowStats) -> Tensor:
         shortfalls = _shortfalls(rule.rank, stats).view_as(shifts)
         return shifts + (shortfalls.expm1() if rule.rank == Rank.PROBABILITY and not noise.on_log else shortfalls)
 
-    def is_close(stats: RowStats) -> Tensor:
-        return may_swap(noisy(stats), _shortfalls(rule.rank, stats).view_as(shifts)).view(-1)
+    def is_close(drawn: Drawn) -> Tensor:
+        return may_swap(noisy(drawn.stats), _shortfalls(rule.rank, drawn.stats).view_as(shifts))
 
-    drawn = draw_settled(runner, source, keys, Request(rule.scores), is_close)
+    drawn = runner.draw_settled(Request(rule.scores), is_close)
     # The kernel still applies the counts and `last`. It gets the ranks in place of entropies.
     drawn.stats.entropy.copy_(ranking(noisy(drawn.stats)).view(-1))
-    by_rank = rule._replace(rank=Rank.ENTROPY)
-    selected = runner.backend.select(sources.stored(source), runner.params, keys, TOKENS_ONLY, by_rank, window, drawn)
-    written = torch.where(selected.outcomes == Outcome.PASSED_OVER, -1, places)  # An invalid row leaves its mark too.
-    runner.reveal(sources.at_places(source, written), keys, request)
+    selected = runner.select_among(drawn, TOKENS_ONLY, rule._replace(rank=Rank.ENTROPY), window)
+    runner.only(selected.outcomes != Outcome.PASSED_OVER).reveal(request)  # An invalid row leaves its mark too.
     return selected

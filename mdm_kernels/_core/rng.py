@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mdm_kernels._core.keywords import PerRow
@@ -37,7 +38,8 @@ class RngKeys(NamedTuple):
 
 def uniform(words: Tensor) -> Tensor:
     """u in [0, 1), from the leading 53 bits of words 0 and 1."""
-    return (words[..., 0] << 21 | words[..., 1] >> 11).double() * 2.0**-53
+    high, low, _, _ = words.unbind(-1)
+    return torch.add(low >> 11, high, alpha=2**21).double().mul_(2.0**-53)
 
 
 def exponential(lead_words: Tensor, tail_words: Tensor, tokens: Tensor) -> Tensor:

@@ -65,13 +65,10 @@ def check_rule(
     if round_to is not None and rank in ("random", "log_probability"):
         raise ValueError(f"round_to rounds a confidence, so it contradicts rank={rank!r}")
     kind = confidence_kind(scores)
+    if rank == "random" and limit == Limit.NONE:
+        kind = Scores.NONE
     return Rule(
-        rank=_RANKS[rank],
-        limit=limit,
-        value=value,
-        scores=Scores.NONE if rank == "random" and limit == Limit.NONE else kind,
-        last=checks.token_ids("last", last),
-        round_to=-1 if round_to is None else FORMATS[round_to],
+        _RANKS[rank], limit, value, kind, checks.token_ids("last", last), -1 if round_to is None else FORMATS[round_to]
     )
 
 
@@ -94,10 +91,10 @@ def check_edit(edit: object) -> float:
 
 
 def _check_limit(threshold: float | None, factor: float | None, entropy_bound: float | None) -> tuple[Limit, float]:
-    limits = {"threshold": threshold, "factor": factor, "entropy_bound": entropy_bound}
-    named = [name for name, value in limits.items() if value is not None]
-    if len(named) > 1:
-        raise ValueError(f"{' and '.join(named)} contradict each other: each decides how many positions to reveal")
+    if (threshold is not None) + (factor is not None) + (entropy_bound is not None) > 1:
+        limits = {"threshold": threshold, "factor": factor, "entropy_bound": entropy_bound}
+        named = " and ".join(name for name, value in limits.items() if value is not None)
+        raise ValueError(f"{named} contradict each other: each decides how many positions to reveal")
     if threshold is not None:
         return Limit.THRESHOLD, checks.number("threshold", threshold, 0, 1)
     if factor is not None:

@@ -1,13 +1,14 @@
-"""Runs a backend's kernels on a source of rows, with one set of options."""
+"""Runs a backend's kernels on some rows of logits, with one set of options."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeGuard
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import Self
 
 from mdm_kernels._core import devices, invalid, rng, sources
 from mdm_kernels._core.kernels import (
@@ -18,6 +19,7 @@ from mdm_kernels._core.kernels import (
     ClassStats,
     Drawn,
     Outcome,
+    Penalties,
     Request,
     Rows,
     RowStats,
@@ -29,13 +31,12 @@ from mdm_kernels._core.kernels import (
 from mdm_kernels._core.options import Settings
 from mdm_kernels._core.params import SamplingParams, for_vocabulary
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels._core.sources import Source
+from mdm_kernels._core.sources import Stage
 
 #: How many logits are held in float64 at a time.
 CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
-
-Namer = Callable[[int], str]
-"""Names the row at a place, for an error."""
+#: Ten times the error that a kernel's statistic may have, and three times the relative one where that is promised.
+TOO_CLOSE = 1e-4
 
 
 def work_device(backend: Backend, device: torch.device) -> torch.device:
@@ -50,69 +51,109 @@ def random_words(backend: Backend, keys: RngKeys, purpose: Purpose, indices: Ten
     return backend.random_words(keys, purpose, indices.reshape(-1).contiguous()).view(*indices.shape, 4)
 
 
+@dataclasses.dataclass(slots=True)
 class KernelRunner:
-    """It is made once for an op, or once for a whole run, for logits with the vocabulary and device of `logits`."""
+    """Kernels read `rows` in place. With `stages`, PyTorch first computes them in float64, a chunk at a time."""
 
-    __slots__ = ("_bias", "_in_place", "_is_queued", "backend", "check", "params")
+    backend: Backend
+    params: SamplingParams  # After `for_vocabulary`.
+    keys: RngKeys
+    rows: Rows
+    stages: tuple[Stage, ...]
+    check: bool  # Whether an invalid row raises.
+    looks: bool  # Whether the host looks for one. If so, an option that is out of range raises even without `check`.
 
-    def __init__(self, backend: Backend, settings: Settings, logits: Tensor, mask_id: int | None = None) -> None:
-        vocabulary = logits.shape[-1]
-        self.backend = backend
-        self.params = for_vocabulary(settings.params, vocabulary, mask_id)
-        self.check = settings.check
-        self._bias = settings.bias
-        if self._bias is not None:
-            sources.check_bias(self._bias, vocabulary)
-        self._is_queued = not backend.runs_on_host
-        self._in_place = self._is_queued or logits.is_cpu
+    @staticmethod
+    def of(backend: Backend, settings: Settings, values: Tensor, mask_id: int | None = None) -> "KernelRunner":
+        """For every row of `values` [..., V]."""
+        params, keys, bias, check, _ = settings
+        vocabulary = values.shape[-1]
+        params = for_vocabulary(params, vocabulary, mask_id)
+        bias = None if bias is None else sources.checked_bias(bias, vocabulary)
+        rows = Rows(values, values.numel() // vocabulary, None, None, None, bias)
+        return KernelRunner(backend, params, keys, rows, (), check, check or backend.runs_on_host)
 
-    def _with_bias(self, source: Source) -> Source:
-        return source if self._bias is None else sources.biased(source, self._bias)
+    @property
+    def vocabulary(self) -> int:
+        return self.rows.values.shape[-1]
 
-    def _reads_in_place(self, source: Source) -> TypeGuard[Rows]:
-        return self._in_place and type(source) is Rows and source.size > 0
+    @property
+    def device(self) -> torch.device:
+        """Of every tensor but the logits."""
+        return work_device(self.backend, self.rows.values.device)
 
-    def draw(self, source: Source, keys: RngKeys, request: Request = TOKENS_ONLY) -> Drawn:
-        """With `check`, an invalid row raises."""
-        rows = self._with_bias(source)
-        if self._reads_in_place(rows):
-            drawn = self.backend.draw(rows, self.params, keys, request)
-        else:
-            drawn = self.draw_unchecked(source, self.params, keys, request)
-        if not drawn.all_valid and (self.check or self.backend.runs_on_host):
-            places = sources.stored(source).places
-            failed = drawn.tokens < 0 if places is None else (drawn.tokens < 0) & (places.view(-1) >= 0)
-            self._report(source, devices.wait_for(failed).nonzero()[0], request.uniforms)
+    @property
+    def places(self) -> Tensor:
+        """int64 [N]."""
+        return sources.places_of(self.rows, self.device)
+
+    def at(self, places: Tensor, picks: Tensor | None = None) -> Self:
+        """For other entries. With no `picks` of their own, they are the same ones, or rows stored at their places."""
+        picks = self.rows.picks if picks is None else picks
+        return dataclasses.replace(self, rows=self.rows._replace(size=places.numel(), places=places, picks=picks))
+
+    def only(self, flags: Tensor | None) -> Self:
+        """With the entries skipped whose flag is not set. None keeps all."""
+        return self if flags is None else self.at(self.places.where(flags.reshape(-1), -1))
+
+    def with_params(self, params: SamplingParams) -> Self:
+        return dataclasses.replace(self, params=params)
+
+    def with_stage(self, stage: Stage) -> Self:
+        return dataclasses.replace(self, stages=(*self.stages, stage))
+
+    def with_penalties(self, penalties: Penalties) -> Self:
+        return dataclasses.replace(self, rows=self.rows._replace(penalties=penalties))
+
+    def read(self, entries: Tensor) -> Tensor:
+        """A copy [n, V] of these entries' rows."""
+        return sources.read(self.rows, entries, self.stages)
+
+    def reads_in_place(self) -> bool:
+        return not self.stages and self.rows.size > 0 and (self.rows.values.is_cpu or not self.backend.runs_on_host)
+
+    def _copies(self) -> Iterator[tuple[Tensor, Rows]]:
+        """Some entries at a time, with their rows. On a GPU skipped ones are among them, as finding those is a sync."""
+        places = self.places
+        wanted = (
+            (places >= 0).nonzero()[:, 0]
+            if self.backend.runs_on_host
+            else torch.arange(len(places), device=places.device)
+        )
+        size = max(1, CHUNK_ELEMENTS[places.device.type] // self.vocabulary)
+        for entries in wanted.split(size) if len(wanted) else ():
+            numbers = torch.arange(len(entries), device=places.device)
+            yield entries, Rows(self.read(entries), len(entries), places[entries], numbers)
+
+    def draw(self, request: Request = TOKENS_ONLY) -> Drawn:
+        drawn = self.draw_unchecked(request)
+        if self.looks and not drawn.all_valid:
+            failed = drawn.tokens < 0
+            self._report(failed if self.rows.places is None else failed & (self.places >= 0), request.uniforms)
         return drawn
 
-    def reveal(self, source: Source, keys: RngKeys, request: Request) -> bool:
+    def reveal(self, request: Request) -> bool:
         """`draw`, for a caller that wants only what goes on the canvas. Returns `all_valid`."""
-        rows = self._with_bias(source)
-        if not self._reads_in_place(rows) or (self.check and self._is_queued):
-            return self.draw(source, keys, request).all_valid
-        all_valid = self.backend.reveal(rows, self.params, keys, request)
-        if not all_valid and not self._is_queued:
-            self.draw(source, keys)  # Only now is it worth knowing which row was invalid.
+        if not (self.backend.runs_on_host and self.reads_in_place()):
+            return self.draw(request).all_valid
+        all_valid = self.backend.reveal(self.rows, self.params, self.keys, request)
+        if self.looks and not all_valid:
+            self.draw()  # Only now is it worth knowing which row was invalid.
         return all_valid
 
-    def draw_unchecked(self, source: Source, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
-        return self._over_rows(source, request, lambda rows, part: self.backend.draw(rows, params, keys, part))
+    def draw_unchecked(self, request: Request) -> Drawn:
+        if self.reads_in_place():
+            return self.backend.draw(self.rows, self.params, self.keys, request)
+        return self.draw_copies(request, lambda rows, part: self.backend.draw(rows, self.params, self.keys, part))
 
-    def _over_rows(self, source: Source, request: Request, draw: Callable[[Rows, Request], Drawn]) -> Drawn:
-        """Run `draw` on the rows where they lie, or else on copies of them, a chunk at a time."""
-        source = self._with_bias(source)
-        if self._reads_in_place(source):
-            return draw(source, request)
-        rows = sources.stored(source)
-        device = work_device(self.backend, rows.values.device)
-        places = sources.places_of(rows, device)
-        tokens = torch.full_like(places, -1)
-        shape = (len(RowStats._fields), rows.size)
-        table = torch.full(shape, math.nan, dtype=torch.float64, device=device) if request.scores else None
+    def draw_copies(self, request: Request, draw: Callable[[Rows, Request], Drawn]) -> Drawn:
+        tokens = torch.full((self.rows.size,), -1, device=self.device)
+        shape = (len(RowStats._fields), self.rows.size)
+        table = tokens.new_full(shape, math.nan, dtype=torch.float64) if request.scores else None
         all_valid = True
-        for entries in self._chunks(rows, places):
+        for entries, rows in self._copies():
             part = request.take(entries)
-            drawn = draw(self._copy_of(source, entries, places), part)
+            drawn = draw(rows, part)
             tokens[entries] = drawn.tokens
             if request.cutoffs is not None and part.cutoffs is not None:
                 request.cutoffs[entries] = part.cutoffs
@@ -121,134 +162,122 @@ class KernelRunner:
             all_valid = all_valid and drawn.all_valid
         return Drawn(tokens, table, all_valid)
 
-    def gradient(self, rows: Rows, backward: Backward) -> Tensor:
-        """`Backend.gradient`, with the bias."""
-        source = self._with_bias(rows)
-        if self._reads_in_place(source):
-            return self.backend.gradient(source, self.params, backward)
-        places = sources.places_of(rows, work_device(self.backend, rows.values.device))
-        weights = torch.zeros(rows.size, rows.values.shape[-1], dtype=rows.values.dtype, device=places.device)
-        for entries in self._chunks(rows, places):
-            own = Backward(*(part[..., entries] for part in backward))
-            chunk = self.backend.gradient(self._copy_of(source, entries, places), self.params, own)
-            weights[entries] = chunk.to(weights.dtype)
-        return weights
+    def draw_settled(self, request: Request, is_close: Callable[[Drawn], Tensor]) -> Drawn:
+        """A scored draw in which the entries that `is_close` flags are read again, for float64's statistics.
 
-    def by_class(
-        self, source: Source, params: SamplingParams, keys: RngKeys, request: Request, classes: Classes
-    ) -> Tensor:
-        """`Backend.draw_by_class`, with the bias, for entries of which none is skipped."""
-        source = self._with_bias(source)
-        if self._reads_in_place(source):
-            return self.backend.draw_by_class(source, params, keys, request, classes)
-        rows = sources.stored(source)
-        places = sources.places_of(rows, classes.members.device)
-        table = places.new_empty(len(ClassStats._fields), rows.size, classes.size, dtype=torch.float64)
-        for entries in self._chunks(rows, places):
-            copy = self._copy_of(source, entries, places)
-            table[:, entries] = self.backend.draw_by_class(copy, params, keys, request.take(entries), classes)
+        A decision that hangs on them then comes out as float64's. On a GPU the second kernel is always launched, as
+        looking would be a host sync. It reads only the flagged rows.
+        """
+        exact = request._replace(force_float64=True)
+        if self.stages:  # Their rows are float64 already, and dear to make twice.
+            return self.draw(exact)
+        drawn = self.draw(request)
+        close = is_close(drawn).view(-1)
+        if self.backend.runs_on_host and not close.any():
+            return drawn
+        table = self.only(close).draw_unchecked(exact).table
+        assert table is not None and drawn.table is not None
+        return drawn._replace(table=table.where(close, drawn.table))
+
+    def gradient(self, backward: Backward) -> Tensor:
+        if self.reads_in_place():
+            return self.backend.gradient(self.rows, self.params, backward)
+        result = self.rows.values.new_zeros(self.rows.size, self.vocabulary, device=self.device)
+        for entries, rows in self._copies():
+            own = Backward(*(part[..., entries] for part in backward))
+            result[entries] = self.backend.gradient(rows, self.params, own).to(result.dtype)
+        return result
+
+    def draw_by_class(self, request: Request, classes: Classes) -> Tensor:
+        """For entries of which none is skipped."""
+        if self.reads_in_place():
+            return self.backend.draw_by_class(self.rows, self.params, self.keys, request, classes)
+        table = classes.members.new_empty(len(ClassStats._fields), self.rows.size, classes.size, dtype=torch.float64)
+        for entries, rows in self._copies():
+            table[:, entries] = self.backend.draw_by_class(rows, self.params, self.keys, request.take(entries), classes)
         return table
 
-    def _copy_of(self, source: Source, entries: Tensor, places: Tensor) -> Rows:
-        numbers = torch.arange(len(entries), device=entries.device)
-        return Rows(sources.read(source, entries), len(entries), places[entries], numbers)
-
-    def _chunks(self, rows: Rows, places: Tensor) -> tuple[Tensor, ...]:
-        """The entries to compute. On a GPU that is all of them, as finding the skipped ones would mean a wait."""
-        if self.backend.runs_on_host:
-            entries = (places >= 0).nonzero()[:, 0]
+    def select(self, request: Request, rule: Rule, window: Window) -> Selected:
+        """One step of confidence decoding, for N >= 1 entries."""
+        if self.reads_in_place() and not (rule.counted >= 0 and rule.last):
+            selected = self.backend.select(self.rows, self.params, self.keys, request, rule, window, None)
         else:
-            entries = torch.arange(rows.size, device=places.device)
-        size = max(1, CHUNK_ELEMENTS[places.device.type] // rows.values.shape[-1])
-        return entries.split(size) if len(entries) else ()
-
-    def select(self, source: Source, keys: RngKeys, request: Request, rule: Rule, window: Window) -> Selected:
-        """One step of confidence decoding, for N >= 1 entries. It raises as `draw` does."""
-        rows = self._with_bias(source)
-        if self._reads_in_place(rows) and not (rule.counted >= 0 and rule.last):
-            selected = self.backend.select(rows, self.params, keys, request, rule, window, None)
-        else:
-            selected = self._select_from_exact_draws(source, keys, request, rule, window)
-        if not selected.all_valid and (self.check or self.backend.runs_on_host):
-            self._report(source, (devices.wait_for(selected.outcomes) == Outcome.INVALID).nonzero()[0])
+            selected = self._select_in_float64(request, rule, window)
+        if self.looks and not selected.all_valid:
+            self._report(selected.outcomes == Outcome.INVALID)
         return selected
 
-    def _select_from_exact_draws(
-        self, source: Source, keys: RngKeys, request: Request, rule: Rule, window: Window
-    ) -> Selected:
-        rows = sources.stored(source)
-        places = sources.places_of(rows, work_device(self.backend, rows.values.device))
-        places = sources.candidates(places, window, request.canvas)
-        source = sources.at_places(source, places)
-        exact = Request(rule.scores, force_float64=True)
+    def select_among(self, drawn: Drawn, request: Request, rule: Rule, window: Window) -> Selected:
+        """`select`, from tokens and statistics that are taken as exact. It reads no row."""
+        return self.backend.select(self.rows, self.params, self.keys, request, rule, window, drawn)
+
+    def _select_in_float64(self, request: Request, rule: Rule, window: Window) -> Selected:
+        candidates = self.at(sources.candidates(self.places, window, request.canvas))
         if rule.counted < 0:
-            drawn = self.draw_unchecked(source, self.params, keys, exact)
+            drawn = candidates.draw_unchecked(Request(rule.scores, force_float64=True))
         else:
-            exact = exact._replace(scores=Scores.RAW)
-            drawn = self._over_rows(source, exact, functools.partial(self._draw_scored_as_llada, keys, rule))
+            draw = functools.partial(self._draw_scored_as_llada, rule)
+            exact = Request(Scores.RAW, force_float64=True)
+            drawn = draw(candidates.rows, exact) if self.reads_in_place() else candidates.draw_copies(exact, draw)
         rescored = request.scores not in (Scores.NONE, rule.scores)
         first = Request(canvas=request.canvas) if rescored else request
-        selected = self.backend.select(rows, self.params, keys, first, rule._replace(counted=-1), window, drawn)
+        selected = self.select_among(drawn, first, rule._replace(counted=-1), window)
         if rescored:
-            revealed = torch.where(selected.outcomes == Outcome.REVEALED, places, -1)
-            self.draw_unchecked(sources.at_places(source, revealed), self.params, keys, request)
+            candidates.only(selected.outcomes == Outcome.REVEALED).draw_unchecked(request)
         return selected
 
-    def _draw_scored_as_llada(self, keys: RngKeys, rule: Rule, rows: Rows, request: Request) -> Drawn:
+    def _draw_scored_as_llada(self, rule: Rule, rows: Rows, request: Request) -> Drawn:
         """LLaDA's softmax has the counted id and lacks those that go last. Subtracting a likely EOS would cancel."""
-        drawn = self.backend.draw(rows, self.params, keys, TOKENS_ONLY)
-        vocabulary = rows.values.shape[-1]
+        drawn = self.backend.draw(rows, self.params, self.keys, TOKENS_ONLY)
         left_out = {*self.params.exclude} - {rule.counted} | {*rule.last}
-        params = self.params._replace(
-            temperature=0.0, exclude=tuple(sorted(id_ for id_ in left_out if id_ < vocabulary))
-        )
-        scored = self.backend.draw(rows, params, keys, request._replace(given=drawn.tokens))
+        params = self.params._replace(temperature=0.0, exclude=tuple(sorted(left_out)))
+        scored = self.backend.draw(rows, params, self.keys, request._replace(given=drawn.tokens))
         stats = scored.stats
         stats.logprob.copy_(stats.given_logprob.nan_to_num(-math.inf, neginf=-math.inf))
         return drawn._replace(table=scored.table)
 
-    def uniforms(self, keys: RngKeys, purpose: Purpose, places: Tensor) -> Tensor:
-        """One float64 in [0, 1) for each place."""
-        return rng.uniform(self._words(keys, purpose, places, torch.zeros_like(places)))
+    def uniforms(self, purpose: Purpose) -> Tensor:
+        """One float64 in [0, 1) for each entry."""
+        return rng.uniform(self._words(purpose, torch.zeros(self.rows.size, dtype=torch.int64, device=self.device)))
 
-    def exponentials(self, keys: RngKeys, places: Tensor, tokens: Tensor) -> Tensor:
-        """The E, before any cap, that the Gumbel race gives to one token at each place."""
+    def exponentials(self, tokens: Tensor) -> Tensor:
+        """The E, before any cap, that the Gumbel race gives to one token of each entry."""
         tokens = tokens.clamp(min=0) + self.params.first_token
-        lead = self._words(keys, Purpose.GUMBEL_LEAD, places, tokens // rng.TOKENS_PER_LEAD)
-        tail = self._words(keys, Purpose.GUMBEL_TAIL, places, tokens)
-        return rng.exponential(lead, tail, tokens)
+        lead = self._words(Purpose.GUMBEL_LEAD, tokens // rng.TOKENS_PER_LEAD)
+        return rng.exponential(lead, self._words(Purpose.GUMBEL_TAIL, tokens), tokens)
 
-    def _words(self, keys: RngKeys, purpose: Purpose, places: Tensor, indices: Tensor) -> Tensor:
-        places = places.clamp(min=0).reshape(-1)
-        ids = places if keys.ids is None else keys.ids[places]
-        return random_words(self.backend, keys._replace(ids=ids), purpose, indices)
+    def _words(self, purpose: Purpose, indices: Tensor) -> Tensor:
+        keys = self.keys
+        if self.rows.places is not None:
+            places = self.places.clamp(min=0)
+            keys = keys._replace(ids=places if keys.ids is None else keys.ids[places])
+        return random_words(self.backend, keys, purpose, indices)
 
-    def _report(self, source: Source, failed: NDArray[Any], uniforms: Tensor | None = None) -> None:
-        """Raise for the first of these entries. An option that is out of range is an error even without `check`."""
-        if not len(failed):
+    def _report(self, failed: Tensor, uniforms: Tensor | None = None) -> None:
+        """Raise for the first entry that is flagged."""
+        numbers = devices.wait_for(failed).nonzero()[0]
+        if not len(numbers):
             return
-        rows = sources.stored(source)
-        entries = devices.upload(failed, work_device(self.backend, rows.values.device))
-        invalid.check_options(self.params, sources.places_of(rows, entries.device)[entries])
+        entries = devices.upload(numbers, self.device)
+        invalid.check_options(self.params, self.places[entries])
         if uniforms is not None:
             invalid.check_uniforms(uniforms.view(-1)[entries])
         if self.check:
-            self.refuse(source, int(failed[0]))
+            self.refuse(int(numbers[0]))
 
-    def refuse(self, source: Source, entry: int, name: Namer | None = None) -> NoReturn:
-        """Raise, saying what is wrong with the row of an entry that gave no token."""
-        source = self._with_bias(source)
-        rows = sources.stored(source)
-        entries = torch.tensor([entry], device=work_device(self.backend, rows.values.device))
-        places = sources.places_of(rows, entries.device)[entries]
-        invalid.check_options(self.params, places)
+    def refuse(self, entry: int, name: Callable[[int], str] | None = None) -> NoReturn:
+        """Raise, saying what is wrong with the row of an entry that gave no token. `name` names the row at a place."""
+        params = self.params
+        entries = torch.tensor([entry], device=self.device)
+        places = self.places[entries]
+        invalid.check_options(params, places)
         if name is None:
-            noun = "weights" if self.params.weights else "logits"
-            subject = f"{invalid.row_name(int(places), rows.values.shape[:-1])} of the {noun}"
+            noun = "weights" if params.weights else "logits"
+            subject = f"{invalid.row_name(int(places), self.rows.values.shape[:-1])} of the {noun}"
         else:
             subject = name(int(places))
-        if stages := sources.stages_of(source):
+        if stages := (*sources.fused_stages(self.rows), *self.stages):
             subject = f"after {' and '.join(stage.name for stage in stages)}, {subject}"
-        row = sources.read(source, entries)[0]
-        allowed = None if self.params.allowed is None else sources.is_allowed(self.params.allowed, places, len(row))[0]
-        raise ValueError(f"{subject} {invalid.cause(row, self.params, allowed)}")
+        row = self.read(entries)[0]
+        allowed = None if params.allowed is None else sources.is_allowed(params.allowed, places, len(row))[0]
+        raise ValueError(f"{subject} {invalid.cause(row, params, allowed)}")

@@ -1,14 +1,14 @@
-"""Sources of rows. Kernels read `Rows` in place, fused or not. `Computed` rows are made in float64 chunks."""
+"""Rows as PyTorch reads them: copied from where they are stored, with their arithmetic done in float64."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mdm_kernels._core import devices
-from mdm_kernels._core.kernels import Canvas, Guidance, Penalties, Rows, Window
+from mdm_kernels._core.kernels import Canvas, Penalties, Rows, Window
 from mdm_kernels._core.params import SamplingParams
 
 
@@ -25,29 +25,6 @@ class Stage(NamedTuple):
     apply: Callable[[Tensor, Chunk], Tensor]  # From the float64 logits [n, V] of a chunk, which it may overwrite.
 
 
-class Computed(NamedTuple):
-    stored: Rows
-    stages: tuple[Stage, ...]
-
-
-Source = Rows | Computed
-
-
-def stored(source: Source) -> Rows:
-    return source.stored if isinstance(source, Computed) else source
-
-
-def followed_by(source: Source, stage: Stage) -> Computed:
-    earlier = source.stages if isinstance(source, Computed) else ()
-    return Computed(stored(source), (*earlier, stage))
-
-
-def at_places(source: Source, places: Tensor) -> Source:
-    """The same rows with some entries skipped: `places` has the source's own, or -1."""
-    rows = stored(source)._replace(places=places)
-    return source._replace(stored=rows) if isinstance(source, Computed) else rows
-
-
 def places_of(rows: Rows, device: torch.device) -> Tensor:
     return torch.arange(rows.size, device=device) if rows.places is None else rows.places.view(-1)
 
@@ -62,13 +39,12 @@ def candidates(places: Tensor, window: Window, canvas: Canvas | None) -> Tensor:
     return torch.where(wanted, places, -1)
 
 
-def read(source: Source, entries: Tensor) -> Tensor:
+def read(rows: Rows, entries: Tensor, stages: Sequence[Stage] = ()) -> Tensor:
     """A copy [n, V] of these entries' rows, on the device of `entries`."""
-    rows = stored(source)
     places = entries if rows.places is None else rows.places.view(-1)[entries].clamp(min=0)
     picks = places if rows.picks is None else rows.picks.view(-1)[entries].clamp(min=0)
     values = copy_rows(rows.values, picks)
-    for stage in stages_of(source):
+    for stage in (*fused_stages(rows), *stages):
         values = stage.apply(values.double(), Chunk(entries, places, picks))
     return values
 
@@ -84,74 +60,41 @@ def copy_rows(values: Tensor, picks: Tensor) -> Tensor:
     return values[tuple(reversed(index))].to(picks.device)
 
 
-def stages_of(source: Source) -> list[Stage]:
-    """All the arithmetic between the stored rows and the source's, that of fused rows included."""
-    rows = stored(source)
+def fused_stages(rows: Rows) -> list[Stage]:
+    """The arithmetic that kernels do as they read."""
+    guidance, bias, penalties = rows.guidance, rows.bias, rows.penalties
     stages = []
-    if rows.guidance is not None:
-        stages.append(_guidance_stage(rows.values, rows.guidance))
-    if rows.bias is not None:
-        stages.append(_bias_stage(rows.bias))
-    if rows.penalties is not None:
-        stages.append(_penalty_stage(rows.penalties))
-    if isinstance(source, Computed):
-        stages += source.stages
+    if guidance is not None:
+        stages.append(
+            Stage(
+                "guidance",
+                lambda x, at: guided(x, copy_rows(rows.values, at.picks + guidance.distance), guidance.scale),
+            )
+        )
+    if bias is not None:
+        stages.append(Stage("the bias", lambda x, at: x.add_(rows_by_place(bias, at.places))))
+    if penalties is not None:
+        stages.append(Stage("the penalty", lambda x, at: with_penalties(x, penalties, at.places // penalties.length)))
     return stages
 
 
-def guided(source: Source, distance: int, guidance: float) -> Source:
-    """Classifier-free guidance. Each row's unconditional twin is stored `distance` rows further on."""
-    term = Guidance(distance, float(guidance))
-    if isinstance(source, Rows) and not stages_of(source):
-        return source._replace(guidance=term)
-    return followed_by(source, _guidance_stage(stored(source).values, term))
+def rows_by_place(values: Tensor, places: Tensor) -> Tensor:
+    """`copy_rows` for an option. One row that serves every place is not copied for each."""
+    if any(values.stride()[:-1]):
+        return copy_rows(values, places)
+    return values[(0,) * (values.dim() - 1)].to(places.device).expand(len(places), -1)
 
 
-def biased(source: Source, bias: Tensor) -> Source:
-    """Adds the row of `bias`, which is [..., V] or [..., 1], at each place."""
-    values = stored(source).values
-    check_bias(bias, values.shape[-1])
-    if bias.shape[-1] == 1:
-        bias = bias.expand(*bias.shape[:-1], values.shape[-1])
-    if isinstance(source, Rows) and source.bias is None and source.penalties is None and bias.device == values.device:
-        return source._replace(bias=bias)
-    return followed_by(source, _bias_stage(bias))
+def guided(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+    result = (conditional - unconditional).mul_(scale).add_(conditional)
+    return result.masked_fill_(conditional == -math.inf, -math.inf)  # A ban holds; the sum would be NaN.
 
 
-def penalised(source: Source, penalties: Penalties) -> Source:
-    if isinstance(source, Rows) and source.penalties is None:
-        return source._replace(penalties=penalties)
-    return followed_by(source, _penalty_stage(penalties))
-
-
-def check_bias(bias: Tensor, vocabulary: int) -> None:
+def checked_bias(bias: Tensor, vocabulary: int) -> Tensor:
+    """[..., V], from that or from [..., 1]."""
     if bias.shape[-1] not in (1, vocabulary):
         raise ValueError(f"bias must have V = {vocabulary} values in its last dimension, got {bias.shape[-1]}")
-
-
-def _guidance_stage(values: Tensor, guidance: Guidance) -> Stage:
-    def guide(conditional: Tensor, chunk: Chunk) -> Tensor:
-        unconditional = copy_rows(values, chunk.picks + guidance.distance)
-        result = (conditional - unconditional).mul_(guidance.scale).add_(conditional)
-        return result.masked_fill_(conditional == -math.inf, -math.inf)  # A ban holds; the sum would be NaN.
-
-    return Stage("guidance", guide)
-
-
-def _bias_stage(bias: Tensor) -> Stage:
-    def add(logits: Tensor, chunk: Chunk) -> Tensor:
-        if any(bias.stride()[:-1]):
-            return logits.add_(copy_rows(bias, chunk.places))
-        return logits.add_(bias[(0,) * (bias.dim() - 1)].to(logits.device))
-
-    return Stage("the bias", add)
-
-
-def _penalty_stage(penalties: Penalties) -> Stage:
-    def penalise(logits: Tensor, chunk: Chunk) -> Tensor:
-        return with_penalties(logits, penalties, chunk.places // penalties.length)
-
-    return Stage("the penalty", penalise)
+    return bias.expand(*bias.shape[:-1], vocabulary)
 
 
 def with_penalties(logits: Tensor, penalties: Penalties, sequences: Tensor) -> Tensor:

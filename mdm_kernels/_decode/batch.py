@@ -11,20 +11,18 @@ from torch import Tensor
 from mdm_kernels._core import devices
 from mdm_kernels._core.devices import CPU
 from mdm_kernels._core.kernels import Scores
-from mdm_kernels._core.runner import work_device
 from mdm_kernels._decode import stopping, trees
 from mdm_kernels._decode.blocks import Array, BlockRule
 from mdm_kernels._decode.caches import Cache
 from mdm_kernels._decode.draws import Draws, batch_settings, host_backend, sequence_keys, sequence_seeds
 from mdm_kernels._decode.guides import Guides, guides_for
-from mdm_kernels._decode.inputs import Inputs, Sequences, as_batch, read_inputs, with_keywords
+from mdm_kernels._decode.inputs import Inputs, Sequences
 from mdm_kernels._decode.model import Model, Network
 from mdm_kernels._decode.processing import Process
 from mdm_kernels._decode.record import Generation, History, Record
 from mdm_kernels._decode.sampler import Sampler
 from mdm_kernels._decode.state import State
 from mdm_kernels.backends import _registry
-from mdm_kernels.schedules import Schedule
 
 
 class Setup(NamedTuple):
@@ -33,7 +31,6 @@ class Setup(NamedTuple):
     network: Network
     sampler: Sampler
     block_rule: BlockRule
-    schedule: Schedule
     scores: Scores
     process: Process | None
     cache: object
@@ -47,7 +44,6 @@ def row_name(sequence: int, position: int) -> str:
 @dataclasses.dataclass
 class Batch:
     setup: Setup
-    device: torch.device  # The caller's and the denoiser's.
     inputs: Inputs
     draws: Draws
     state: State
@@ -59,25 +55,27 @@ class Batch:
     @staticmethod
     def start(setup: Setup, x: Sequences, options: dict[str, Any], first: int = 0) -> "Batch":
         """`options` are those that `Run.add` takes, and the draw's. One seed numbers the sequences from `first`."""
-        network = setup.network
         draw: Any = dict(options)
-        tokens = as_batch(x, network.pad_id)
-        stop = torch.tensor(draw.pop("stop"), dtype=torch.int64, device=CPU).expand(len(tokens), -1)
-        inputs = read_inputs(x, tokens, network.pad_id, network.facts)
-        inputs, shared = with_keywords(inputs, draw.pop("model_kwargs"), draw.pop("uncond_kwargs"))
+        network, inputs = setup.network.with_inputs(x, draw.pop("model_kwargs"), draw.pop("uncond_kwargs"))
+        shape = inputs.tokens.shape
+        stop = draw.pop("stop")
         constraint = draw.pop("constraint")
-        draws = Draws.of(draw, tokens, network.facts)
-        guides = guides_for(constraint, inputs, options["stop"], draws.common, network.mask_id)
-        key = sequence_keys(draws.common, sequence_seeds(draws.common, len(tokens), first))
-        sampler, state = _first_state(setup, inputs, draws, key, stop, tokens.device)
-        setup = setup._replace(sampler=sampler, network=dataclasses.replace(network, keywords=shared))
-        return Batch(setup, tokens.device, inputs, draws, state, History.empty(*tokens.shape), {}, guides)
+        draws = Draws.of(draw, shape, inputs.device, network.facts)
+        guides: Guides = [None] * shape[0]
+        if constraint is not None:
+            guides = guides_for(constraint, inputs, stop, draws.common, network.mask_id)
+        key = sequence_keys(draws.common, sequence_seeds(draws.common, shape[0], first))
+        stop_ids = torch.tensor(stop, dtype=torch.int64, device=CPU).expand(shape[0], -1)
+        sampler, state = _first_state(setup, inputs, draws, key, stop_ids)
+        return Batch(
+            setup._replace(sampler=sampler, network=network), inputs, draws, state, History.empty(*shape), {}, guides
+        )
 
     def model(self) -> Model:
         network = self.setup.network
         if self.cache is None:
             self.cache = network.open_cache(self.setup.cache, *self.inputs.tokens.shape)
-        return Model(network, self.inputs, self.device, work_device(self.state.backend, self.device), self.cache)
+        return Model(network, self.inputs, self.state.tokens.device, self.cache)
 
     def taken(self, index: Tensor, seed: Tensor | Sequence[int] | None) -> "Batch":
         numbers = index.numpy()
@@ -89,17 +87,15 @@ class Batch:
         cache = self._cache_for(numbers, state.tokens.shape[1])
         guides = [self.guides[number] for number in numbers.tolist()]
         draws = self.draws.take(numbers)
-        return Batch(self.setup, self.device, inputs, draws, state, self.history.take(index), errors, guides, cache)
+        return Batch(self.setup, inputs, draws, state, self.history.take(index), errors, guides, cache)
 
     def joined(self, new: "Batch") -> "Batch":
         network = self.setup.network
-        if new.device != self.device:
-            raise ValueError(f"x is on {new.device}, expected {self.device} like the run's")
         if not all(_is_same(network.keywords.get(name), value) for name, value in new.setup.network.keywords.items()):
             raise ValueError("of model_kwargs, only tensors with a row for each sequence may differ from the run's")
         draws = self.draws.joined(new.draws, network.mask_id)
         size = len(self.inputs.tokens)
-        if not size:
+        if not size and new.inputs.device == self.inputs.device:
             return dataclasses.replace(new, setup=self.setup, draws=draws)
         inputs = self.inputs.joined(new.inputs, network.pad_id)
         state = self.state.joined(new.state, network.own_pad_id)
@@ -107,7 +103,7 @@ class Batch:
         sequences = np.arange(len(inputs.tokens))
         cache = self._cache_for(np.where(sequences < size, sequences, -1), state.tokens.shape[1])
         guides = self.guides + new.guides
-        return Batch(self.setup, self.device, inputs, draws, state, history, dict(self.errors), guides, cache)
+        return Batch(self.setup, inputs, draws, state, history, dict(self.errors), guides, cache)
 
     def _cache_for(self, sequences: Array, length: int) -> Cache | None:
         """-1 is a new sequence. An exact cache that has no `take` is opened again, and fills up as it is used."""
@@ -122,7 +118,7 @@ class Batch:
         """A sequence that has taken no step starts afresh, so it is the one that this seed gives alone."""
         if np.shape(seed) != state.key.shape:
             raise ValueError(f"seed must have an entry for each of the {len(state.key)} sequences that are kept")
-        seeds = batch_settings({"seed": seed.cpu() if isinstance(seed, Tensor) else seed}, inputs.tokens)
+        seeds = batch_settings({"seed": seed.cpu() if isinstance(seed, Tensor) else seed}, inputs.tokens.shape, CPU)
         key = sequence_keys(self.draws.common, sequence_seeds(seeds, len(state.key)))
         is_new = state.step == 0
         state.key = devices.upload(key, state.key.device)
@@ -130,7 +126,7 @@ class Batch:
             state.carry = self.setup.sampler.reseed(state)
         if not is_new.any():
             return state
-        _, fresh = _first_state(self.setup, inputs, self.draws, key, state.stop.cpu(), self.device)
+        _, fresh = _first_state(self.setup, inputs, self.draws, key, state.stop.cpu())
         if is_new.all():
             return fresh
         both = state.joined(fresh, self.setup.network.own_pad_id)
@@ -153,7 +149,7 @@ class Batch:
             values = values.clone()
         if state.stop.shape[1]:
             values.masked_fill_(stopping.erased(state, self.setup.sampler.remasks), erased)
-        return devices.delivered(values, self.device)
+        return devices.delivered(values, self.inputs.device)
 
     def generation(self, nfe: int) -> Generation:
         state, network = self.state, self.setup.network
@@ -192,13 +188,11 @@ def _is_same(first: object, second: object) -> bool:
     return first is second or (type(first) is type(second) and isinstance(first, str | int | float) and first == second)
 
 
-def _first_state(
-    setup: Setup, inputs: Inputs, draws: Draws, key: Tensor, stop: Tensor, device: torch.device
-) -> tuple[Sampler, State]:
+def _first_state(setup: Setup, inputs: Inputs, draws: Draws, key: Tensor, stop: Tensor) -> tuple[Sampler, State]:
     """It is made on the CPU, where a sampler can plan with no host sync."""
     network = setup.network
     blocks = setup.block_rule.blocks(inputs.tokens.numpy() == network.mask_id, inputs.padding.numpy())
-    state = State(network.first_tokens(inputs), blocks, key, network.mask_id, setup.schedule)
+    state = State(network.first_tokens(inputs), blocks, key, network.mask_id, network.schedule)
     state.gap = stopping.gaps(inputs, network.mask_id)
     state.stop = stop
     state.backend = host_backend(draws.common)
@@ -207,8 +201,8 @@ def _first_state(
     sampler = setup.sampler.for_run(state)
     if not state.finished.numpy().all():
         state.carry = sampler.init(state, blocks)
-    backend = _registry.select(draws.common.backend, device)
+    backend = _registry.select(draws.common.backend, inputs.device)
     if not backend.runs_on_host:
-        state = state.map(lambda values: devices.upload(values.contiguous(), device))
+        state = state.map(lambda values: devices.upload(values.contiguous(), inputs.device))
     state.backend = backend
     return sampler, state

@@ -25,11 +25,11 @@ def left_aligned(flags: Array) -> Array:
 
 
 def runs(labels: Array) -> tuple[Array, Array]:
-    """Number the runs of equal labels in each row. Returns each entry's run, and its rank in that run."""
+    """Number the runs of equal labels along the last axis. Returns each entry's run, and its rank in that run."""
     opens = np.ones(labels.shape, dtype=bool)
-    opens[:, 1:] = labels[:, 1:] != labels[:, :-1]
-    columns = np.arange(labels.shape[1])
-    return opens.cumsum(1) - 1, columns - np.maximum.accumulate(opens * columns, axis=1)
+    opens[..., 1:] = labels[..., 1:] != labels[..., :-1]
+    columns = np.arange(labels.shape[-1])
+    return opens.cumsum(-1) - 1, columns - np.maximum.accumulate(opens * columns, axis=-1)
 
 
 class Blocks:

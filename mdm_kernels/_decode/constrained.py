@@ -1,5 +1,6 @@
 """Any sampler, under a constraint. Each step draws its whole block together, and the sampler reveals a part of that."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
@@ -8,13 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels._core import devices, sources
-from mdm_kernels._core.kernels import Drawn, Request, Scores
-from mdm_kernels._core.options import Settings
-from mdm_kernels._core.params import SamplingParams
-from mdm_kernels._core.rng import RngKeys
-from mdm_kernels._core.runner import Namer
-from mdm_kernels._core.sources import Chunk, Computed, Source, Stage
+from mdm_kernels._core import devices
+from mdm_kernels._core.kernels import Drawn, Request
+from mdm_kernels._core.sources import Chunk, Stage
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.guides import Guide, Guides
 from mdm_kernels._decode.joint import Joint, Layout
@@ -41,32 +38,27 @@ class _Group(NamedTuple):
     joint: Joint
 
 
-class _JointRunner(StepRunner):
-    """It answers every read of one step from the same joint draws. Other sequences go to the run's own runner."""
+class _JointStep:
+    """The joint draws of one step, which are made when the sampler first reads a row."""
 
-    def __init__(self, logits: Logits, state: State, guides: Guides, is_noise: bool) -> None:
-        self._plain = logits.runner
-        rows = sources.stored(logits.source)
-        super().__init__(self._plain.backend, Settings(self._plain.params, logits.keys, None, False, ""), rows.values)
-        self.canvas = self._plain.canvas
+    def __init__(self, plain: StepRunner, guides: Guides, is_noise: bool) -> None:
+        state, places = plain.state, plain.places
+        self.plain = plain
+        self.transformed: StepRunner | None = None  # The sampler's, if it has made rows of its own.
         self._guides = guides
-        self._source = self._transformed = logits.source
-        self._keys = logits.keys
-        self._device = state.tokens.device
-        self._picks = logits.places.new_zeros(state.tokens.numel() + 1)  # By place. -1 gets the spare one.
-        self._picks[logits.places.view(-1)] = (logits.places if rows.picks is None else rows.picks).view(-1)
+        self._picks = places.new_zeros(state.tokens.numel() + 1)  # By place. -1 gets the spare one.
+        self._picks[places] = places if plain.rows.picks is None else plain.rows.picks.view(-1)
 
         self._tokens = devices.download(state.tokens).copy()
         has_row = np.zeros(self._tokens.size + 1, dtype=bool)
-        has_row[devices.download(logits.places)] = True
+        has_row[devices.download(places)] = True
         self._has_row = has_row[:-1].reshape(self._tokens.shape)
         is_ahead = (self._has_row.cumsum(1) > 0) & (devices.download(state.rank) >= 0)
         self._is_free = is_ahead if is_noise else self._tokens == state.mask_id
 
-    def at(self, places: Tensor) -> Source:
-        """The step's rows for other places of the block."""
-        rows = sources.stored(self._source)._replace(size=places.numel(), places=places, picks=self._picks[places])
-        return self._source._replace(stored=rows) if isinstance(self._source, Computed) else rows
+    def at(self, places: Tensor) -> StepRunner:
+        """The step's rows for any places of the block."""
+        return self.plain.at(places, self._picks[places])
 
     @functools.cached_property
     def groups(self) -> list[_Group]:
@@ -82,59 +74,73 @@ class _JointRunner(StepRunner):
             )
             layout = Layout(numbers, tokens, is_free & ~has_row, is_free & has_row, has_row)
             places = (sequences[:, None] * self._tokens.shape[1] + np.arange(guide.length))[has_row]
-            source = self.at(devices.upload(places, self._device))
-            if self._transformed is not self._source:
-                source = sources.followed_by(source, Stage("the sampler's transform", self._transform))
-            groups.append(
-                _Group(guide, sequences, layout, places, Joint(guide, layout, self._plain, source, self._keys))
-            )
+            runner = self.at(devices.upload(places, self.plain.device))
+            if self.transformed is not None:
+                runner = runner.with_stage(
+                    Stage("the sampler's transform", functools.partial(_transform, self.transformed))
+                )
+            groups.append(_Group(guide, sequences, layout, places, Joint(guide, layout, runner)))
         return groups
 
-    def _transform(self, rows: Tensor, chunk: Chunk) -> Tensor:
-        places = sources.places_of(sources.stored(self._transformed), self._device)
-        own, entries = (chunk.places[:, None] == places).nonzero().T
-        rows[own] = sources.read(self._transformed, entries).maximum(rows[own].log_softmax(1) - _LAST_RESORT)
-        return rows
 
-    def _reads_in_place(self, source: Source) -> bool:  # type: ignore[override]
+def _transform(transformed: StepRunner, rows: Tensor, chunk: Chunk) -> Tensor:
+    own, entries = (chunk.places[:, None] == transformed.places).nonzero().T
+    rows[own] = transformed.read(entries).maximum(rows[own].log_softmax(1) - _LAST_RESORT)
+    return rows
+
+
+@dataclasses.dataclass(slots=True)
+class _JointRunner(StepRunner):
+    """It answers every read of one step from the same joint draws. Kernels draw for sequences with no constraint."""
+
+    step: _JointStep
+
+    @staticmethod
+    def serving(step: _JointStep, runner: StepRunner) -> "_JointRunner":
+        return _JointRunner(
+            **{field.name: getattr(runner, field.name) for field in dataclasses.fields(runner)}, step=step
+        )
+
+    def reads_in_place(self) -> bool:
         return False
 
-    def draw_unchecked(self, source: Source, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
-        if len(sources.stages_of(source)) > len(sources.stages_of(self._source)):
-            self._transformed = source
-        places = sources.places_of(sources.stored(source), self._device)
+    def draw_unchecked(self, request: Request) -> Drawn:
+        step = self.step
+        plain = dataclasses.replace(step.plain, rows=self.rows, keys=self.keys, stages=self.stages)
+        if len(self.stages) > len(step.plain.stages):
+            step.transformed = plain
+        places = self.places
         on_host = devices.download(places)
-        entry_at = np.full(self._tokens.size + 1, -1)
+        entry_at = np.full(self.state.tokens.numel() + 1, -1)
         entry_at[on_host] = np.arange(len(on_host))
         others = on_host.copy()
-        for group in self.groups:
+        for group in step.groups:
             entries = entry_at[group.places]
             others[entries[entries >= 0]] = -1
-        plain = sources.at_places(source, devices.upload(others, self._device))
-        drawn = self._plain.draw_unchecked(plain, params, keys, request)
+        drawn = plain.at(devices.upload(others, self.device)).draw_unchecked(request)
 
-        for group in self.groups:
+        for group in step.groups:
             entries = entry_at[group.places]
             wanted = entries >= 0
             if not wanted.any():
                 continue
-            index = devices.upload(entries[wanted], self._device)
-            drawn.tokens[index] = devices.upload(group.joint.tokens[wanted], self._device)
+            index = devices.upload(entries[wanted], self.device)
+            drawn.tokens[index] = devices.upload(group.joint.tokens[wanted], self.device)
             if drawn.table is not None:
                 given = None if request.given is None else devices.download(request.given)[entries]
                 table = group.joint.stats(request.scores, given)[:, wanted]
-                drawn.table[:, index] = devices.upload(table, self._device)
+                drawn.table[:, index] = devices.upload(table, self.device)
             if request.canvas is not None:
                 logprobs = drawn.stats.logprob[index] if request.scores else None
                 write(request.canvas, places[index], drawn.tokens[index], logprobs)
         return drawn
 
-    def refuse(self, source: Source, entry: int, name: Namer | None = None) -> NoReturn:
-        place = int(sources.places_of(sources.stored(source), self._device)[entry])
-        if any(group.joint.is_stuck[group.places == place].any() for group in self.groups):
-            sequence = place // self._tokens.shape[1]
+    def refuse(self, entry: int, name: Callable[[int], str] | None = None) -> NoReturn:
+        place = int(self.places[entry])
+        if any(group.joint.is_stuck[group.places == place].any() for group in self.step.groups):
+            sequence = place // self.state.tokens.shape[1]
             raise ValueError(f"the logits of sequence {sequence} are -inf for every way to meet its constraint")
-        self._plain.refuse(source, entry, name)
+        self.step.plain.refuse(entry, name)
 
 
 class Constrained(Sampler):
@@ -160,18 +166,19 @@ class Constrained(Sampler):
         return self._query(state)._replace(positions=self.upcoming(state, 1), most=None)
 
     def update(self, state: State, logits: Logits) -> Tensor | None:
-        runner = logits.runner = _JointRunner(logits, state, self._guides, self._sampler.starts_from_noise)
-        positions = self._query(state).positions.where((logits.places >= 0).any(1, keepdim=True), -1)
-        places = positions.addcmul(positions >= 0, state.starts).contiguous()
-        ends = self._sampler.update(state, logits.narrowed(positions, places, runner.at(places)))
-        for group in runner.groups:
+        step = _JointStep(logits.runner, self._guides, self._sampler.starts_from_noise)
+        logits.runner = _JointRunner.serving(step, step.plain)
+        positions = self._query(state).positions.where((logits.positions >= 0).any(1, keepdim=True), -1)
+        runner = _JointRunner.serving(step, step.at(state.places(positions)))
+        ends = self._sampler.update(state, dataclasses.replace(logits, positions=positions, runner=runner))
+        for group in step.groups:
             failed = group.places[group.joint.tokens < 0]
             if len(failed):
-                state.logprobs.view(-1)[devices.upload(failed, places.device)] = torch.nan
-                runner.all_valid = False
+                state.logprobs.view(-1)[devices.upload(failed, positions.device)] = torch.nan
+                state.all_valid = False
             self._repair(state, logits, group, ends if state.timetable is None else state.now(state.timetable.ends))
         if self._watch is not None:
-            self._watch(self._outlook(state, logits, runner.groups))
+            self._watch(self._outlook(state, logits.runner, step.groups))
         return ends
 
     def _repair(self, state: State, logits: Logits, group: _Group, ends: Tensor | None) -> None:
@@ -189,19 +196,17 @@ class Constrained(Sampler):
         strays &= ~guide.is_possible(layout.numbers, tokens, layout.is_open | is_mask)[:, None]
         by_place = np.full(state.tokens.numel() + 1, -1)
         by_place[places] = np.where(strays, draws, -1)[layout.has_row]
-        repairs = devices.upload(by_place, logits.places.device)[logits.places]
+        repairs = devices.upload(by_place, logits.runner.device)[logits.runner.places].view_as(logits.positions)
         logits.write(repairs >= 0, repairs)
 
-    def _outlook(self, state: State, logits: Logits, groups: list[_Group]) -> Outlook:
+    def _outlook(self, state: State, runner: StepRunner, groups: list[_Group]) -> Outlook:
         tokens = devices.download(state.tokens)
         log_z = np.zeros((2, len(tokens)))
         for guide, sequences, _, _, joint in groups:
             own = tokens[sequences, : guide.length]
             log_z[:, sequences] = joint.log_z(), joint.log_z_after(own, own == state.mask_id)
-        places = logits.places.where(state.tokens.take(logits.places) == state.mask_id, -1)
-        if self._sampler.starts_from_noise:
-            places = logits.places
-        draws = logits.runner.draw(sources.at_places(logits.source, places), logits.keys, Request(Scores.NONE)).tokens
+        if not self._sampler.starts_from_noise:
+            runner = runner.only(state.tokens.take(runner.places) == state.mask_id)
         guess = np.append(tokens, 0)
-        guess[devices.download(places.view(-1))] = devices.download(draws)
+        guess[devices.download(runner.places)] = devices.download(runner.draw().tokens)
         return Outlook(guess[:-1].reshape(tokens.shape), log_z)

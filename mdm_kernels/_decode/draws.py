@@ -25,15 +25,17 @@ from mdm_kernels.backends import _registry
 TemperatureFunction = Callable[[float], float]
 
 
-def batch_settings(draw: DrawOptions, x: Tensor, exclude: tuple[int, ...] = ()) -> Settings:
+def batch_settings(
+    draw: DrawOptions, shape: torch.Size, device: torch.device, exclude: tuple[int, ...] = ()
+) -> Settings:
     """Checked options, without a temperature function, and with more ids to `exclude`."""
     if callable(draw.get("temperature")):
         draw = {**draw, "temperature": None}
-    settings = step_inputs.sequence_settings(draw, x.shape, x.device)
+    settings = step_inputs.sequence_settings(draw, shape, device)
     if exclude:
         settings = settings._replace(params=settings.params._replace(exclude=(*exclude, *settings.params.exclude)))
     seed = settings.keys.seed
-    if len(x) == 1 and isinstance(seed, PerRow) and seed_shape(draw):
+    if shape[0] == 1 and isinstance(seed, PerRow) and seed_shape(draw):
         own = PerRow(seed.values, 1)  # A sequence's own seed, even in a batch of one.
         return settings._replace(keys=settings.keys._replace(seed=own))
     return settings
@@ -85,12 +87,12 @@ class Draws:
         self.has_temperature_function = any(functions)
 
     @staticmethod
-    def of(draw: DrawOptions, x: Tensor, facts: Facts) -> "Draws":
+    def of(draw: DrawOptions, shape: torch.Size, device: torch.device, facts: Facts) -> "Draws":
         avoided = facts.avoid if draw.get("allowed") is None else ()
-        settings = batch_settings(draw, x, (*facts.exclude, *avoided))
+        settings = batch_settings(draw, shape, device, (*facts.exclude, *avoided))
         temperature: Any = draw.get("temperature")
-        functions = [temperature if callable(temperature) else None] * len(x)
-        return Draws([_Part(settings, tuple(x.shape), devices.with_float64(x.device))], np.arange(len(x)), functions)
+        functions = [temperature if callable(temperature) else None] * shape[0]
+        return Draws([_Part(settings, shape, devices.with_float64(device))], np.arange(shape[0]), functions)
 
     @property
     def common(self) -> Settings:
@@ -105,21 +107,19 @@ class Draws:
         if self._vocabulary:
             for_vocabulary(other.common.params, self._vocabulary, mask_id)
             if other.common.bias is not None:
-                sources.check_bias(other.common.bias, self._vocabulary)
+                sources.checked_bias(other.common.bias, self._vocabulary)
         own = self.parts if len(self.index) else []
         index = np.concatenate([self.index, other.index + sum(part.shape[0] for part in own)])
         return Draws(own + other.parts, index, self.functions + other.functions, self._vocabulary)
 
-    def settings(
-        self, length: int, vocabulary: int, mask_id: int, device: torch.device, home: torch.device
-    ) -> Settings:
-        """Those of the whole batch, [B, `length`]. They were given on `device`, and are used on `home`."""
+    def settings(self, length: int, vocabulary: int, mask_id: int, to_host: bool) -> Settings:
+        """Those of the whole batch, [B, `length`]. `to_host` moves them there."""
         self._vocabulary = vocabulary
         shape = (len(self.index), length)
         if len(self.parts) > 1 or self.parts[0].shape != shape or (self.index != np.arange(shape[0])).any():
             self.parts = [_Part(self._merged(shape, vocabulary, mask_id), shape, self.parts[0].device)]
             self.index = np.arange(shape[0])
-        return self.common if home == device else settings_on_host(self.common)
+        return settings_on_host(self.common) if to_host else self.common
 
     def _merged(self, shape: tuple[int, int], vocabulary: int, mask_id: int) -> Settings:
         each = [for_vocabulary(part.settings.params, vocabulary, mask_id) for part in self.parts]

@@ -172,8 +172,6 @@ def guides_for(given: Constraints, inputs: Inputs, stop: Sequence[int], settings
     """A sequence that nothing can complete raises."""
     size = len(inputs.tokens)
     guides: Guides = [None] * size
-    if given is None:
-        return guides
     each = list(given) if isinstance(given, list | tuple) else [given] * size
     if len(each) != size or not all(isinstance(one, Constraint | None) for one in each):
         raise TypeError(f"constraint must be a Constraint, or a list with one or None for each of {size} sequences")

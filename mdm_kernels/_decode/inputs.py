@@ -40,8 +40,11 @@ class Inputs(NamedTuple):
     is_text: Tensor  # Neither padding nor a delimiter.
     keywords: dict[str, Tensor]  # Those that follow their sequence.
     uncond_keywords: dict[str, Tensor]  # The same, for guidance's unconditional pass.
+    device: torch.device  # The caller's and the denoiser's.
 
     def joined(self, other: "Inputs", pad_id: int) -> "Inputs":
+        if other.device != self.device:
+            raise ValueError(f"x is on {other.device}, expected {self.device} like the run's")
         if set(other.keywords) != set(self.keywords):
             raise ValueError(f"model_kwargs must give the new sequences their own {sorted(self.keywords)}")
         for name, values in self.keywords.items():
@@ -50,8 +53,8 @@ class Inputs(NamedTuple):
             is_by_position = old[:1] == self.tokens.shape[1:] and new[:1] == other.tokens.shape[1:]
             if old != new and not (is_by_position and old[1:] == new[1:]):
                 raise ValueError(f"model_kwargs[{name!r}] has shape {list(old)} for each sequence, got {list(new)}")
-        fields: Any = map(trees.join, self, other, (pad_id, True, False, 0, 0))
-        return Inputs(*fields)
+        fills = (pad_id, True, False, 0, 0, 0)
+        return Inputs._make(trees.join(*pair, fill=fill) for *pair, fill in zip(self, other, fills, strict=True))
 
 
 def read_inputs(x: Sequences, batch: Tensor, pad_id: int, facts: Facts) -> Inputs:
@@ -66,7 +69,7 @@ def read_inputs(x: Sequences, batch: Tensor, pad_id: int, facts: Facts) -> Input
     if facts.tokenizer_pad_id is not None:
         padding = _at_either_end(padding | (tokens == facts.tokenizer_pad_id)) | padding
     is_text = ~padding & ~np.isin(tokens, facts.delimiters) if facts.delimiters else ~padding
-    return Inputs(torch.from_numpy(tokens), torch.from_numpy(padding), torch.from_numpy(is_text), {}, {})
+    return Inputs(torch.from_numpy(tokens), torch.from_numpy(padding), torch.from_numpy(is_text), {}, {}, batch.device)
 
 
 def _at_either_end(flags: Array) -> Array:

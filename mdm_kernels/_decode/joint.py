@@ -5,13 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mdm_kernels._core import devices, rules, sources
+from mdm_kernels._core import devices, rules
 from mdm_kernels._core.kernels import ClassStats, Request, RowStats, Scores, Walked
 from mdm_kernels._core.keywords import take
-from mdm_kernels._core.params import SamplingParams
-from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels._core.rng import Purpose
 from mdm_kernels._core.runner import KernelRunner
-from mdm_kernels._core.sources import Source
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.guides import Guide
 
@@ -39,25 +37,21 @@ class _Sums(NamedTuple):
 
 
 class Joint:
-    """`source` has an entry for each position of `layout.has_row`, in order. Results are on the host, by entry."""
+    """`runner` has an entry for each position of `layout.has_row`, in order. Results are on the host, by entry."""
 
     @np.errstate(all="ignore")
-    def __init__(self, guide: Guide, layout: Layout, runner: KernelRunner, source: Source, keys: RngKeys) -> None:
+    def __init__(self, guide: Guide, layout: Layout, runner: KernelRunner) -> None:
         self._guide = guide
         self._layout = layout
         self._runner = runner
-        self._source = source
-        self._keys = keys
         self._sequences = layout.has_row.nonzero()[0]
         self._entries = np.arange(len(self._sequences))
         self._is_drawn = layout.is_drawn[layout.has_row]
         self._known = guide.class_of(layout.tokens[layout.has_row])
-        self._places = sources.stored(source).places
-        assert self._places is not None
-        self._uniforms = devices.download(runner.uniforms(keys, Purpose.CLASS, self._places))
+        self._uniforms = devices.download(runner.uniforms(Purpose.CLASS))
         self._scored: dict[bool, tuple[_Sums, Array, Array]] = {}
 
-        self._sums = sums = self._read(runner.params)
+        self._sums = sums = self._read(runner)
         self._is_greedy = np.bincount(self._sequences, sums.is_greedy, len(layout.numbers)) > 0
         if (self._is_greedy[self._sequences] != sums.is_greedy).any():
             raise ValueError("under a constraint, temperature 0 must hold at all of a sequence's positions, or at none")
@@ -71,17 +65,16 @@ class Joint:
         self.tokens = np.where(has_failed, -1, sums.classes.token[self._entries, path]).astype(np.int64)
         self._values = sums.classes.value[self._entries, path]
 
-    def _read(self, params: SamplingParams) -> _Sums:
-        assert self._places is not None
-        temperature = devices.download(take(params.temperature, self._places))
-        is_greedy = (temperature == 0) | (devices.download(take(params.top_k, self._places)) == 1)
+    def _read(self, runner: KernelRunner) -> _Sums:
+        params, places = runner.params, runner.places
+        temperature = devices.download(take(params.temperature, places))
+        is_greedy = (temperature == 0) | (devices.download(take(params.top_k, places)) == 1)
         temperature = np.where(is_greedy, 1.0, temperature)
-        cutoffs = torch.full_like(self._places, -torch.inf, dtype=torch.float64)
+        cutoffs = torch.full_like(places, -torch.inf, dtype=torch.float64)
         if params.filtered:
-            request = Request(Scores.PROCESSED, cutoffs=cutoffs, take_argmax=True)
-            self._runner.draw_unchecked(self._source, params, self._keys, request)
+            runner.draw_unchecked(Request(Scores.PROCESSED, cutoffs=cutoffs, take_argmax=True))
             cutoffs.masked_fill_(devices.upload(is_greedy, cutoffs.device), -torch.inf)
-        classes = self._by_class(params, Request(cutoffs=cutoffs))
+        classes = self._by_class(runner, Request(cutoffs=cutoffs))
         top = classes.top.max(1, keepdims=True)
         is_valid = np.isfinite(top)  # An invalid row counts as flat, so that it alone fails.
         gaps = np.where(is_valid, (classes.top - top) / temperature[:, None], 0)
@@ -89,10 +82,9 @@ class Joint:
         log_total = np.log(np.exp(weights).sum(1))
         return _Sums(classes, temperature, is_greedy, devices.download(cutoffs), gaps, weights, log_total)
 
-    def _by_class(self, params: SamplingParams, request: Request) -> ClassStats:
-        assert self._places is not None
-        classes = self._guide.classes(sources.stored(self._source).values.shape[-1], self._places.device)
-        return ClassStats(*devices.download(self._runner.by_class(self._source, params, self._keys, request, classes)))
+    def _by_class(self, runner: KernelRunner, request: Request) -> ClassStats:
+        classes = self._guide.classes(runner.vocabulary, runner.device)
+        return ClassStats(*devices.download(runner.draw_by_class(request, classes)))
 
     def _walk(self, weights: Array, greedy: Array | None = None) -> Walked:
         return self._guide.walk(*self._layout[:4], weights[self._is_drawn], greedy, self._uniforms[self._is_drawn])
@@ -102,7 +94,8 @@ class Joint:
         params = self._runner.params
         is_raw = is_raw and rules.simplest(Scores.FILTERED, params) != Scores.RAW
         if is_raw not in self._scored:
-            sums = self._read(params._replace(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)) if is_raw else self._sums
+            raw = params._replace(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
+            sums = self._read(self._runner.with_params(raw)) if is_raw else self._sums
             walked = self._walk(sums.weights) if is_raw or self._is_greedy.any() else self._walked
             marginals = np.zeros_like(sums.weights)
             marginals[self._entries, self._known] = 1
@@ -146,7 +139,6 @@ class Joint:
     @np.errstate(all="ignore")
     def stats(self, scores: Scores, given: Array | None) -> Array:
         """A kernel's table, for the marginals. The normaliser is still the row's own."""
-        assert self._places is not None
         is_raw = scores == Scores.RAW
         sums, marginals, _ = self._score(is_raw)
         classes = sums.classes
@@ -161,9 +153,7 @@ class Joint:
         deficit = np.exp(log_tops.max(1)) - np.expm1(log_first)
         given_logprob = np.full_like(deficit, np.nan)
         if given is not None:
-            values = self._by_class(
-                self._runner.params, Request(given=devices.upload(given, self._places.device))
-            ).value
+            values = self._by_class(self._runner, Request(given=devices.upload(given, self._runner.device))).value
             given_logprob = self.logprobs(is_raw, given, values[:, 0])
         log_normaliser = classes.top.max(1) / sums.temperature + sums.log_total
         parts = (self.logprobs(is_raw), np.nansum(entropies, 1), 1 - deficit, deficit, log_normaliser)

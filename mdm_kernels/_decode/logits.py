@@ -8,53 +8,30 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rules, sources
-from mdm_kernels._core.kernels import (
-    TOKENS_ONLY,
-    Canvas,
-    Drawn,
-    Outcome,
-    Request,
-    Rule,
-    RunIds,
-    Scores,
-    Selected,
-    Window,
-)
+from mdm_kernels._core.kernels import TOKENS_ONLY, Canvas, Drawn, Outcome, Request, Rule, Scores, Selected, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.ranks import Noise, select_with_noise
-from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._core.runner import KernelRunner
-from mdm_kernels._core.sources import Chunk, Source, Stage
+from mdm_kernels._core.sources import Chunk, Stage
 from mdm_kernels._decode.state import State
 
 ScoresName = Literal["processed", "raw", "filtered"]
 
 
+@dataclass(slots=True)
 class StepRunner(KernelRunner):
     """It never raises for an invalid row. The row leaves NaN on the canvas, whichever read meets it."""
 
+    state: State
     canvas: Canvas
-    all_valid = True  # Since the step began, as far as is known without a host sync.
-    _rules: tuple[Rule, Rule] | None = None  # The latest, as given and as fitted.
 
-    def draw(self, source: Source, keys: RngKeys, request: Request = TOKENS_ONLY) -> Drawn:
-        drawn = self.draw_unchecked(source, self.params, keys, request)
+    def draw(self, request: Request = TOKENS_ONLY) -> Drawn:
+        drawn = self.draw_unchecked(request)
         if not drawn.all_valid:
-            self.all_valid = False
+            self.state.all_valid = False
             if request.canvas is None:
-                places = sources.places_of(sources.stored(source), drawn.tokens.device)
-                invalid = sources.at_places(source, places.where(drawn.tokens < 0, -1))
-                self.draw_unchecked(invalid, self.params, keys, Request(canvas=self.canvas))
+                self.only(drawn.tokens < 0).draw_unchecked(Request(canvas=self.canvas))
         return drawn
-
-    def _report(self, *_: object) -> None:  # type: ignore[override]
-        """The step says what was wrong, once it has ended that sequence alone."""
-
-    def fitted(self, rule: Rule, source: Source) -> Rule:
-        if self._rules is None or self._rules[0] is not rule:
-            fitted = rules.rule_for_vocabulary(rule, self.params, sources.stored(source).values.shape[-1])
-            self._rules = (rule, fitted._replace(last=RunIds(fitted.last)) if fitted.last else fitted)
-        return self._rules[1]
 
 
 @dataclass(frozen=True)
@@ -75,83 +52,62 @@ class Stats:
     """Of the token that the position holds now."""
 
 
+@dataclass(slots=True)
 class Logits:
     """The rows that a `Query` asked for. Arguments and results have the shape of its `positions`, [B, n].
 
     `where` is bool, and picks some of the rows. No method makes the host wait for a GPU.
     """
 
-    __slots__ = ("_recorded", "_state", "keys", "places", "positions", "runner", "source")
-
-    def __init__(
-        self,
-        state: State,
-        positions: Tensor,
-        places: Tensor,
-        source: Source,
-        runner: StepRunner,
-        keys: RngKeys,
-        recorded: Scores,
-    ) -> None:
-        self._state = state
-        self._recorded = recorded
-        #: The query's, with -1 for sequences that take no part in this step.
-        self.positions = positions
-        self.places = places
-        self.source = source
-        self.runner = runner
-        self.keys = keys
+    positions: Tensor  # The query's, with -1 for sequences that take no part in this step.
+    runner: StepRunner
+    recorded: Scores  # What the log-probability of a revealed token describes.
+    fit_rule: Callable[[Rule], Rule]  # `rule_for_vocabulary`, done once for a run.
 
     @property
     def vocabulary(self) -> int:
         """V, the length of a row."""
-        return sources.stored(self.source).values.shape[-1]
+        return self.runner.vocabulary
 
-    def narrowed(self, positions: Tensor, places: Tensor, source: Source) -> "Logits":
-        """The same step, for some of its rows."""
-        return Logits(self._state, positions, places, source, self.runner, self.keys, self._recorded)
-
-    def rows(self, where: Tensor | None) -> Source:
+    def only(self, where: Tensor | None) -> StepRunner:
         if where is None:
-            return self.source
-        checks.flags("where", where, self.places.shape, self.places.device)
-        return sources.at_places(self.source, self.places.where(where, -1))
+            return self.runner
+        return self.runner.only(checks.flags("where", where, self.positions.shape, self.positions.device))
 
     def reveal(self, where: Tensor | None = None) -> None:
         """Draw tokens and write them."""
-        runner = self.runner
-        self._state.note_write()
-        if not runner.reveal(
-            self.source if where is None else self.rows(where), self.keys, Request(self._recorded, runner.canvas)
-        ):
-            runner.all_valid = False
+        runner = self.runner if where is None else self.only(where)
+        runner.state.note_write()
+        if not runner.reveal(Request(self.recorded, runner.canvas)):
+            runner.state.all_valid = False
 
     def reveal_best(self, count: int | Tensor = 1, *, noise: Tensor | None = None, **rule: Any) -> Tensor:
         """Do `confidence_step` on the rows of masks, with `count` and `noise` [B]. Returns which it revealed."""
         checked = rules.check_rule(**rule)
+        batch, device = self.positions.shape[:1], self.positions.device
         if isinstance(count, Tensor):
-            count = checks.shaped("count", checks.integers("count", count, self.places.device), self.places.shape[:1])
+            count = checks.shaped("count", checks.integers("count", count, device), batch)
         else:
             count = checks.integer("count", count, 0)
         if noise is not None:
             rules.check_noisy(checked)
-            checks.shaped("noise", checks.tensor("noise", noise, self.places.device), self.places.shape[:1])
+            checks.shaped("noise", checks.tensor("noise", noise, device), batch)
         own_noise = None if noise is None else Noise(noise.double(), rules.noise_is_on_log(rule.get("rank")))
-        return self.select(checked, count, own_noise).outcomes.view_as(self.places) == Outcome.REVEALED
+        return self.select(checked, count, own_noise).outcomes.view_as(self.positions) == Outcome.REVEALED
 
     def select(self, rule: Rule, count: int | Tensor, noise: Noise | None = None) -> Selected:
         """`reveal_best`, with checked arguments."""
         runner = self.runner
-        self._state.note_write()
-        rule = runner.fitted(rule, self.source)
-        window = Window(self.places.shape[1], count if isinstance(count, int) else PerRow(count.contiguous(), 1))
-        request = Request(self._recorded, runner.canvas)
+        runner.state.note_write()
+        rule = self.fit_rule(rule)
+        window = Window(self.positions.shape[1], count if isinstance(count, int) else PerRow(count.contiguous(), 1))
+        request = Request(self.recorded, runner.canvas)
         if noise is None:
-            selected = runner.select(self.source, self.keys, request, rule, window)
+            selected = runner.select(request, rule, window)
         else:
-            selected = select_with_noise(runner, self.source, self.keys, request, rule, window, noise)
+            selected = select_with_noise(runner, request, rule, window, noise)
         if not selected.all_valid:
-            runner.all_valid = False
+            runner.state.all_valid = False
         return selected
 
     def stats(self, where: Tensor | None = None, *, scores: ScoresName = "processed", exact: bool = True) -> Stats:
@@ -162,22 +118,14 @@ class Logits:
         faster, and its numbers are within 1e-5 of float64's, by an error that depends on the backend.
         """
         checks.one_of("scores", scores, "processed", "raw", "filtered")
-        present = self._state.tokens_at(self.positions).view(-1)
-        present = present.where(present != self._state.mask_id, -1)
+        state = self.runner.state
+        present = state.tokens_at(self.positions).view(-1)
+        present = present.where(present != state.mask_id, -1)
         request = Request(self.kind(Scores[scores.upper()]), force_float64=bool(exact), given=present)
-        drawn = self.runner.draw(self.rows(where), self.keys, request)
-        stats = drawn.stats
-        argmax = stats.argmax.nan_to_num(-1).long()
-        parts = (
-            drawn.tokens,
-            stats.logprob,
-            stats.entropy,
-            stats.margin,
-            stats.log_normaliser,
-            argmax,
-            stats.given_logprob,
-        )
-        return Stats(*(part.view_as(self.places) for part in parts))
+        drawn = self.only(where).draw(request)
+        logprob, entropy, margin, _, log_normaliser, argmax, present_logprob = drawn.stats
+        parts = (drawn.tokens, logprob, entropy, margin, log_normaliser, argmax.nan_to_num(-1).long(), present_logprob)
+        return Stats(*(part.view_as(self.positions) for part in parts))
 
     def kind(self, scores: Scores) -> Scores:
         """The name under which a kernel reads these scores fastest."""
@@ -185,26 +133,26 @@ class Logits:
 
     def write(self, where: Tensor, tokens: Tensor) -> None:
         """Write tokens of your own, and record their log-probabilities."""
-        tokens = checks.shaped("tokens", checks.integers("tokens", tokens, self.places.device), self.places.shape)
-        request = Request(self._recorded or Scores.PROCESSED, given=tokens.contiguous().view(-1))
-        logprobs = self.runner.draw(self.rows(where), self.keys, request).stats.given_logprob.view_as(tokens)
+        state = self.runner.state
+        checks.shaped("tokens", checks.tensor("tokens", tokens), self.positions.shape)
+        given = checks.integers("tokens", tokens, self.positions.device).contiguous()
+        request = Request(self.recorded or Scores.PROCESSED, given=given.view(-1))
+        logprobs = self.only(where).draw(request).stats.given_logprob.view_as(tokens)
         positions = self.positions.where(where, -1)
         if devices.can_look_at(tokens) and (tokens[positions >= 0] >= self.vocabulary).any():
             raise ValueError(f"tokens must be below V = {self.vocabulary}, got {int(tokens[positions >= 0].max())}")
-        if not self.runner.all_valid:  # An invalid row leaves its sampler with no token.
+        if not state.all_valid:  # An invalid row leaves its sampler with no token.
             positions = positions.where(tokens >= 0, -1)
-        self._state.write(positions, tokens, logprobs)
+        state.write(positions, given, logprobs)
 
     def values(self, columns: slice = slice(None)) -> Tensor:
         """A copy [B, n, V] of the rows, or of some columns of them, with guidance, the bias and -inf at banned ids."""
-        places = self.places[:, columns]
-        entries = torch.arange(self.places.numel(), device=places.device).view_as(self.places)[:, columns]
+        places = self.runner.places
+        entries = torch.arange(len(places), device=places.device).view_as(self.positions)[:, columns]
         # An entry of -1 has no row, so it gets one that `process` has a right to see.
-        entries = entries.where(places >= 0, self.places.argmax()).flatten()
-        rows = sources.with_bans(
-            sources.read(self.source, entries), self.runner.params, self.places.take(entries).clamp(min=0)
-        )
-        return rows.unflatten(0, places.shape)
+        shown = entries.where(self.positions[:, columns] >= 0, places.argmax()).flatten()
+        rows = sources.with_bans(self.runner.read(shown), self.runner.params, places[shown].clamp(min=0))
+        return rows.unflatten(0, entries.shape)
 
     def transform(self, function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
         """From now on, draw from `function(rows, sequence, column)`, which gets a few rows at a time.
@@ -212,7 +160,7 @@ class Logits:
         `rows` is float64 [m, V], as from `values`. Row i is that of `positions[sequence[i], column[i]]`.
         """
         params = self.runner.params
-        width = self.places.shape[1]
+        width = self.positions.shape[1]
 
         def stage(rows: Tensor, chunk: Chunk) -> Tensor:
             banned = sources.with_bans(rows, params, chunk.places)
@@ -220,5 +168,5 @@ class Logits:
             name = "the result of a transform"
             return checks.shaped(name, checks.returned_rows(name, result, rows.device), rows.shape)
 
-        self.source = sources.followed_by(self.source, Stage("the sampler's transform", stage))
-        self._state.is_transformed = True
+        self.runner = self.runner.with_stage(Stage("the sampler's transform", stage))
+        self.runner.state.is_transformed = True

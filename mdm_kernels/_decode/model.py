@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels._core import checks, devices, sources
+from mdm_kernels._core import checks, devices
 from mdm_kernels._core.facts import Facts
-from mdm_kernels._core.kernels import Rows
-from mdm_kernels._core.sources import Source
+from mdm_kernels._core.kernels import Guidance, Rows
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.caches import Cache
 from mdm_kernels._decode.eval_mode import EvalMode
-from mdm_kernels._decode.inputs import Inputs
+from mdm_kernels._decode.inputs import Inputs, Keywords, Sequences, as_batch, read_inputs, with_keywords
+from mdm_kernels._ops import step_inputs
+from mdm_kernels.schedules import Schedule
 
 Denoiser = Callable[..., Tensor]
 """`(x [B, L], t [B]) -> logits [B, L, V]`, for any B. It may also have `logits_at(x, t, positions) -> [B, count, V]`,
@@ -35,6 +36,7 @@ class Network:
     pad_id: int  # The caller's.
     guidance: float
     shift_logits: bool
+    schedule: Schedule
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those that all sequences share.
     has_dropout: bool = False  # True leaves the denoiser's mode alone, for training.
 
@@ -49,6 +51,12 @@ class Network:
     def options(self) -> dict[str, Any]:
         """As the keywords of `generate`."""
         return {"pad_id": self.pad_id, "guidance": self.guidance, "shift_logits": self.shift_logits}
+
+    def with_inputs(self, x: Sequences, keywords: Keywords, uncond: Keywords = None) -> tuple["Network", Inputs]:
+        """The network gets the keywords that all sequences share, and the inputs get the others."""
+        inputs = read_inputs(x, as_batch(x, self.pad_id), self.pad_id, self.facts)
+        inputs, shared = with_keywords(inputs, keywords, uncond)
+        return dataclasses.replace(self, keywords=shared), inputs
 
     def first_tokens(self, inputs: Inputs) -> Tensor:
         """A copy of the tokens, with the padding that the denoiser knows."""
@@ -74,7 +82,7 @@ def facts_of(denoiser: Denoiser) -> Facts:
 
 
 def checked_network(
-    denoiser: Denoiser, mask_id: int, pad_id: int, guidance: float, shift_logits: bool | None
+    denoiser: Denoiser, mask_id: int, pad_id: int, guidance: float, shift_logits: bool | None, schedule: Schedule | None
 ) -> Network:
     if not callable(denoiser):
         raise TypeError(f"denoiser must be callable as denoiser(x, t), got {type(denoiser).__name__}")
@@ -86,6 +94,7 @@ def checked_network(
         pad_id=checks.integer("pad_id", pad_id, -(2**53), 2**53),
         guidance=checks.number("guidance", guidance, -1),
         shift_logits=facts.shift_logits if shift_logits is None else bool(shift_logits),
+        schedule=step_inputs.schedule(facts.schedule if schedule is None else schedule),
     )
     if network.pad_id == network.mask_id:
         raise ValueError(f"pad_id and mask_id are both {mask_id}, so padding would be filled in")
@@ -100,31 +109,28 @@ class Which(NamedTuple):
 
 
 class Model:
-    """A network with the inputs of one batch. The denoiser runs on `device`. Everything else is on `home`."""
+    """A network with the inputs of one batch. The denoiser runs on their device, and all else is on `device`."""
 
-    def __init__(
-        self, network: Network, inputs: Inputs, device: torch.device, home: torch.device, cache: Cache | None = None
-    ) -> None:
+    def __init__(self, network: Network, inputs: Inputs, device: torch.device, cache: Cache | None = None) -> None:
         self.network = network
         self.inputs = inputs
         self.cache = cache
-        self._device = device
         self._checked_form: object = None
-        self._is_home = device == home
+        self._must_move = device != inputs.device
         self._logits_at: Any = getattr(network.denoiser, "logits_at", None)
         #: Whether the denoiser computes only the rows that are asked for.
         self.gathers = cache is not None or self._logits_at is not None
-        self._numbers = torch.arange(0, device=home)
+        self._numbers = torch.arange(0, device=device)
         self._eval_mode = network.eval_mode if network.eval_mode.modules else None
         if network.guidance:
-            self._prompt = devices.upload(inputs.is_text & (inputs.tokens != network.mask_id), home)
-        self._columns = devices.upload(_shifted_columns(inputs.padding), home) if network.shift_logits else None
+            self._prompt = devices.upload(inputs.is_text & (inputs.tokens != network.mask_id), device)
+        self._columns = devices.upload(_shifted_columns(inputs.padding), device) if network.shift_logits else None
 
-    def source(self, logits: Tensor, places: Tensor, picks: Tensor | None) -> Source:
-        """The rows that a call gave, for a kernel."""
-        rows = Rows(logits, places.numel(), places, picks)
-        guidance = self.network.guidance
-        return sources.guided(rows, logits.shape[0] // 2 * logits.shape[1], guidance) if guidance else rows
+    def rows(self, logits: Tensor, places: Tensor, picks: Tensor | None, bias: Tensor | None) -> Rows:
+        """Those that a call gave, for a kernel."""
+        scale = self.network.guidance
+        guidance = Guidance(logits.shape[0] // 2 * logits.shape[1], scale) if scale else None
+        return Rows(logits, places.numel(), places, picks, guidance, bias)
 
     def __call__(
         self,
@@ -188,8 +194,8 @@ class Model:
         if network.guidance:
             twins = [x.masked_fill(_rows_of(self._prompt, which), network.mask_id), *arguments[1:]]
             arguments = [torch.cat(pair) for pair in zip(arguments, twins, strict=True)]
-        if not self._is_home:
-            arguments = [argument.to(self._device) for argument in arguments]
+        if self._must_move:
+            arguments = [argument.to(self.inputs.device) for argument in arguments]
         keywords = self._keywords(which) if self.inputs.keywords else network.keywords
         try:
             if self._eval_mode is None:
@@ -235,7 +241,7 @@ class Model:
         if form is None or form != self._checked_form:
             if hasattr(logits, "logits") and not isinstance(logits, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {type(logits).__name__}: return its .logits")
-            shape = checks.rows(name, logits, self._device).shape
+            shape = checks.rows(name, logits, self.inputs.device).shape
             if shape[:-1] != leading:
                 raise ValueError(f"{name} must have shape [{leading[0]}, {leading[1]}, V], got {list(shape)}")
             self._checked_form = form

@@ -1,5 +1,6 @@
-"""`process`: the user's own arithmetic on the rows that are needed."""
+"""`process`: the user's own arithmetic on the rows that are needed, or a `Penalty`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, devices, sources
-from mdm_kernels._core.sources import Chunk, Source, Stage
+from mdm_kernels._core.kernels import Penalties
+from mdm_kernels._core.sources import Chunk, Stage
+from mdm_kernels._decode.logits import StepRunner
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,51 @@ class At:
 Process = Callable[[Tensor, At], Tensor]
 
 
-def is_fused(process: Process) -> bool:
-    """Whether kernels can apply it as they read, as they do a `Penalty`. A subclass may do more, so it is not."""
-    return "applied" in vars(type(process))
+@dataclass(frozen=True, kw_only=True)
+class Penalty:
+    """A `process` for `generate`. It sees the tokens on both sides of a position, but not those of the same step.
+
+    Padding does not count. The kernels apply it as they read the logits, unless it is wrapped in another function.
+
+    Args:
+        repetition: as in transformers. The logit of each id in the sequence, prompt included, is divided by this if it
+            is positive, and multiplied if not.
+        presence: subtracted, after that, from the logit of each id that the sequence has generated.
+        frequency: subtracted last, once for each time that the sequence has generated the id.
+
+    >>> from mdm_kernels import generate
+    >>> flat = lambda x, t: torch.zeros(*x.shape, 3)
+    >>> generate(flat, [[3, 3, 3]], mask_id=3, process=Penalty(presence=99)).tokens.sort().values
+    tensor([[0, 1, 2]])
+    """
+
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+
+    def __post_init__(self) -> None:
+        checks.number("repetition", self.repetition, 0, above=True)
+        checks.number("presence", self.presence, -math.inf)
+        checks.number("frequency", self.frequency, -math.inf)
+
+    def __call__(self, rows: Tensor, at: At) -> Tensor:
+        return sources.with_penalties(rows, self.for_kernels(at.tokens, at.generated), at.sequence)
+
+    def for_kernels(self, tokens: Tensor, generated: Tensor) -> Penalties:
+        keys = torch.add(generated, tokens, alpha=2).contiguous().sort().values
+        return Penalties(keys, keys.shape[1], float(self.repetition), float(self.presence), float(self.frequency))
 
 
-def with_process(source: Source, process: Process, tokens: Tensor, generated: Tensor, step: int | Tensor) -> Source:
-    """`tokens` is a copy. Sequences may be at different steps, [B], and an `At` describes one."""
-    if is_fused(process):
-        return process.applied(source, tokens, generated)  # type: ignore[attr-defined, no-any-return]
+def needs_pytorch(process: Process | None) -> bool:
+    """Kernels apply a `Penalty` as they read. A subclass may do more, so they do not apply that."""
+    return process is not None and type(process) is not Penalty
+
+
+def with_process(runner: StepRunner, process: Process, tokens: Tensor, generated: Tensor) -> StepRunner:
+    """`tokens` is a copy. Sequences may be at different steps, and an `At` describes one."""
+    if type(process) is Penalty:
+        return runner.with_penalties(process.for_kernels(tokens, generated))
+    step = runner.state.clock
     length = tokens.shape[1]
 
     def at(places: Tensor, call: int) -> At:
@@ -53,7 +92,7 @@ def with_process(source: Source, process: Process, tokens: Tensor, generated: Te
             rows[chosen] = processed(process, rows[chosen], at(chunk.places[chosen], call)).to(torch.float64)
         return rows
 
-    return sources.followed_by(source, Stage("process", stage))
+    return runner.with_stage(Stage("process", stage))
 
 
 def processed(process: Process, rows: Tensor, at: At) -> Tensor:

@@ -18,10 +18,9 @@ from mdm_kernels._decode import trees
 from mdm_kernels._decode.blocks import Array, Blocks
 from mdm_kernels.schedules import Schedule
 
-#: The tensors, and nests of them, that follow a sequence wherever it goes: those that a step replaces, and the rest.
-_COUNTERS = ("clock", "block", "began", "finished", "carry")
-_TABLES = ("timetable", "key", "rank", "gap", "stop", "windows", "times", "blocks")
-_LEAVES = (*_COUNTERS, *_TABLES, "tokens", "order", "logprobs", "drafts")
+#: The tensors, and nests of them, that follow a sequence wherever it goes.
+_CHANGING = ("tokens", "order", "logprobs", "clock", "block", "began", "finished", "carry", "drafts")
+_LEAVES = (*_CHANGING, "timetable", "key", "rank", "gap", "stop", "windows", "times", "blocks")
 _STEPS_AT_ONCE = 64
 _NO_TOKEN = -(2**62)
 
@@ -94,6 +93,7 @@ class State:
         self.clock: int | Tensor = 0
         #: bool [B]: the sequences that take part in this step. None is all of them.
         self.active: Tensor | None = None
+        self.all_valid = True  # Whether every row of this step is known to be, without a host sync.
 
         self.windows = blocks.windows
         sizes = (blocks.windows.numpy() >= 0).sum(2, keepdims=True)
@@ -106,6 +106,7 @@ class State:
         self.began = self.block  # The step at which the current block did.
         self.finished = self.blocks == 0
         self._current: _Block | None = None
+        self._masks: Tensor | None = None
         self._masks_left: Tensor | None = None
         self._ahead: dict[int, tuple[Tensor | None, int, tuple[Tensor, ...]]] = {}  # For `now`, by table.
 
@@ -119,7 +120,7 @@ class State:
         """int64 [B]: the number of masks in the current block."""
         if self._masks_left is None:
             block = self._current or self._look_up_block()
-            self._masks_left = (self.tokens.gather(1, block.columns) == block.mask_ids).sum(1)
+            self._masks_left = self.tokens.gather(1, block.columns).eq_(block.mask_ids).sum(1)  # Bools sum slowly.
         return self._masks_left
 
     @property
@@ -134,8 +135,10 @@ class State:
 
     def masks(self) -> Tensor:
         """`window`, with -1 at each position that is not masked."""
-        block = self._current or self._look_up_block()
-        return block.window.masked_fill(self.tokens.gather(1, block.columns) != block.mask_ids, -1)
+        if self._masks is None:
+            block = self._current or self._look_up_block()
+            self._masks = block.window.masked_fill(self.tokens.gather(1, block.columns) != block.mask_ids, -1)
+        return self._masks
 
     def tokens_at(self, positions: Tensor) -> Tensor:
         """The tokens at `positions` [B, n], and -1 at -1."""
@@ -201,6 +204,13 @@ class State:
             return entries[0]
         return entries[clock - first]
 
+    def next_steps(self, table: Tensor, steps: int) -> Tensor:
+        """[B, `steps`, ...]: what `now` gives at this step and the following ones."""
+        if type(self.clock) is int and self.clock + steps <= table.shape[1]:
+            return table.narrow(1, self.clock, steps)
+        ahead = self.step[:, None] + torch.arange(steps, device=table.device)
+        return table[self.sequences[:, None], ahead.clamp(max=table.shape[1] - 1)]
+
     def of_block(self, table: Tensor) -> Tensor:
         """Each sequence's entry of `table` [B, blocks + 1, ...] for its current block."""
         return table[self.sequences, self.block]
@@ -216,13 +226,17 @@ class State:
 
     @functools.cached_property
     def starts(self) -> Tensor:
-        """[B, 1]: position l of sequence b has the place `starts[b]` + l."""
+        """[B, 1]: the place of each sequence's first position."""
         return self.sequences[:, None] * self.tokens.shape[1]
 
     @functools.cached_property
     def ids(self) -> Tensor:
         """By place, as `RngKeys` takes them."""
         return (self.rank.clamp(min=0) + self.starts).view(-1)
+
+    def places(self, positions: Tensor) -> Tensor:
+        """Position l of sequence b has the place b L + l. -1 stays."""
+        return positions.contiguous() if positions.shape[0] == 1 else positions.addcmul(positions >= 0, self.starts)
 
     def _look_up_block(self) -> _Block:
         window = self.of_block(self.windows)
@@ -232,24 +246,14 @@ class State:
         return self._current
 
     def note_write(self) -> None:
-        self._masks_left = None
+        self._masks = self._masks_left = None
 
     def next_block(self, ends: Tensor) -> None:
         """Move the sequences whose flag is set on to their next block, or finish them."""
         self.block = self.block + ends
         self.began = torch.where(ends, self.clock, self.began)
         self.finished = self.finished | (self.block == self.blocks)
-        self._current = self._masks_left = None
-
-    def counters(self) -> dict[str, Any]:
-        """All that a step changes, other than by writing tokens. The carry is a copy."""
-        counters = {name: getattr(self, name) for name in _COUNTERS}
-        return {**counters, "carry": trees.map_tensors(torch.clone, self.carry)}
-
-    def undo_for_inactive(self, before: dict[str, Any]) -> None:
-        """Give the sequences that took no part in a step the `counters` that they had before it."""
-        assert self.active is not None
-        vars(self).update(trees.where(self.active, {name: getattr(self, name) for name in _COUNTERS}, before))
+        self._current = self._masks = self._masks_left = None
 
     def leaves(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _LEAVES}
@@ -259,17 +263,18 @@ class State:
         state = copy.copy(self)
         for name in ("sequences", "starts", "ids"):
             vars(state).pop(name, None)
-        vars(state).update(leaves, active=None, _current=None, _masks_left=None, _ahead={})
+        vars(state).update(leaves, active=None, _current=None, _masks=None, _masks_left=None, _ahead={})
         return state
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "State":
         return self.replaced(trees.map_tensors(function, self.leaves()))
 
     def copy(self) -> "State":
-        """For drafts. Only the tensors that a step may change in place are copied."""
+        """For drafts. Only the tensors that a step changes in place are copied."""
         state = copy.copy(self)
-        for name in ("tokens", "order", "logprobs", "carry"):
-            setattr(state, name, trees.map_tensors(torch.clone, getattr(self, name)))
+        state.tokens = self.tokens.clone()
+        state.order = self.order.clone()
+        state.logprobs = self.logprobs.clone()
         return state
 
     def joined(self, other: "State", pad_id: int) -> "State":
@@ -282,6 +287,6 @@ class State:
             for name in ("carry", "timetable"):
                 if own[name] is None:  # These sequences had no masks, so no sampler has seen them.
                     own[name] = trees.take(others[name], torch.zeros_like(own["block"]))
-        leaves = trees.join(parts[0], parts[1])
-        leaves["tokens"] = trees.join(self.tokens, other.tokens, pad_id)
+        leaves = trees.join(*parts)
+        leaves["tokens"] = trees.join(self.tokens, other.tokens, fill=pad_id)
         return self.replaced(leaves)

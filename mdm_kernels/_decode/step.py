@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, devices, rules, sources
-from mdm_kernels._core.kernels import Canvas, RunIds
+from mdm_kernels._core.kernels import Canvas, Rule, RunIds, Scores
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import MAX_STEPS
-from mdm_kernels._core.params import check_mask_id
+from mdm_kernels._core.params import check_mask_id, for_vocabulary
 from mdm_kernels._core.rng import RngKeys
-from mdm_kernels._decode import stopping
+from mdm_kernels._decode import stopping, trees
 from mdm_kernels._decode.batch import Batch, row_name
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.constrained import Constrained
@@ -39,8 +39,11 @@ class Stepper:
         self._scores = batch.setup.scores
         self._process = batch.setup.process
         self._has_stop = state.stop.shape[1] > 0
-        is_ours = type(self.sampler).query.__module__.startswith("mdm_kernels.")
-        self.query = self.sampler.query if is_ours else functools.partial(_checked_query, self.sampler)
+        self._has_lookahead = has_lookahead
+        self._copies_carry = has_lookahead and not _is_ours(self.sampler.update)  # It may change that in place.
+        self.query = self.sampler.query
+        if not _is_ours(self.query):
+            self.query = functools.partial(_checked_query, self.sampler)
         if any(batch.guides) or batch.setup.watch:
             self.sampler = Constrained(self.sampler, self.query, batch.guides, batch.setup.watch)
             self.query = self.sampler.query
@@ -108,10 +111,12 @@ class Stepper:
         if history is not None:
             seen = state.tokens.int() if self.sampler.remasks else None
             history.append((state.clock, query.t, query.progress, seen))
-        logits = self._logits(state, query.positions, values, picks)
-        had_no_carry = state.carry is None
+        logits = self._logits(state, query.positions, values, picks, is_draft=history is None)
+        carry = state.carry
+        if self._copies_carry:
+            state.carry = trees.map_tensors(torch.clone, carry)
         ends = self.sampler.update(state, logits)
-        if had_no_carry and state.carry is not None:  # Sequences at different steps share one tensor.
+        if carry is None and state.carry is not None:  # Sequences at different steps share one tensor.
             raise ValueError(f"{type(self.sampler).__name__} sets state.carry, so its init must return the first one")
 
         timetable = state.timetable
@@ -122,8 +127,12 @@ class Stepper:
                 checks.flags("the result of update", ends, state.key.shape, state.key.device)
         elif type(state.clock) is not int or state.clock in timetable.ending_steps:
             ends = state.now(timetable.ends)
-        state.clock = state.clock + 1
-        has_failed = None if self._due is not None or logits.runner.all_valid else state.logprobs.amax(1).isnan()
+        if self._has_lookahead and state.active is not None:  # The others take this step later.
+            state.clock = state.active + state.clock
+            state.carry = carry if state.carry is carry else trees.where(state.active, state.carry, carry)
+        else:
+            state.clock = state.clock + 1
+        has_failed = None if self._due is not None or state.all_valid else state.logprobs.amax(1).isnan()
         if ends is None and has_failed is None and not self._has_stop:
             return False
         if not self._advance(state, ends, has_failed):
@@ -152,17 +161,18 @@ class Stepper:
         self._vocabulary = values.shape[2]
         if not self.sampler.takes_any_mask_id:
             check_mask_id(state.mask_id, self._vocabulary)
-        settings = self._draws.settings(
-            state.tokens.shape[1], self._vocabulary, state.mask_id, values.device, state.tokens.device
-        )
-        # `_logits` adds the bias, so that it comes before any arithmetic of the user's or a sampler's.
-        self._bias = settings.bias
-        self._runner = StepRunner(state.backend, settings._replace(bias=None, check=False), values, state.mask_id)
-        self._params = self._runner.params
-        if self._params.exclude:
-            self._params = self._runner.params = self._params._replace(exclude=RunIds(self._params.exclude))
+        to_host = values.device != state.tokens.device
+        settings = self._draws.settings(state.tokens.shape[1], self._vocabulary, state.mask_id, to_host)
+        self._bias = None if settings.bias is None else sources.checked_bias(settings.bias, self._vocabulary)
+        params = for_vocabulary(settings.params, self._vocabulary, state.mask_id)
+        self._params = self._given_params = params._replace(exclude=RunIds(params.exclude))
         is_fixed = not self._draws.has_temperature_function
-        self._recorded = rules.simplest(self._scores, self._params) if is_fixed else self._scores
+        self._recorded = rules.simplest(self._scores, params) if is_fixed else self._scores
+        self._fitted_rule = functools.lru_cache(maxsize=1)(self._fit_rule)
+
+    def _fit_rule(self, rule: Rule) -> Rule:
+        rule = rules.rule_for_vocabulary(rule, self._params, self._vocabulary)
+        return rule._replace(last=RunIds(rule.last))
 
     def _set_temperatures(self, state: State, query: Query) -> None:
         progress = query.progress
@@ -175,53 +185,44 @@ class Stepper:
         temperatures = np.ones(len(shares))
         temperatures[running] = self._draws.temperatures(running, shares[running])
         factors = devices.upload(temperatures, state.tokens.device)
-        self._runner.params = scaled_temperature(self._params, factors[:, None], state.tokens.shape[1])
+        self._params = scaled_temperature(self._given_params, factors[:, None], state.tokens.shape[1])
 
-    def _logits(self, state: State, positions: Tensor, values: Tensor, picks: Tensor | None) -> Logits:
+    def _logits(self, state: State, positions: Tensor, values: Tensor, picks: Tensor | None, is_draft: bool) -> Logits:
         if positions is not self._asked or state.active is not self._active:  # A block's window serves many steps.
-            self._place(state, positions)
-        positions, places = self._placed
-        source = self.model.source(values, places, picks)
-        if self._bias is not None:
-            source = sources.biased(source, self._bias)
-        clock = state.clock
-        if self._process is not None:
-            tokens = torch.where(self._is_text, state.tokens, -1)
-            source = with_process(source, self._process, tokens, self._generated, clock)
+            self._asked = positions
+            self._active = state.active
+            self._positions = positions if state.active is None else torch.where(state.active[:, None], positions, -1)
+            self._places = state.places(self._positions)
 
         # The MAX_STEPS - 1 offsets after a step's own are for more tries on its logits.
-        call: Any = clock
-        offset: Any = clock * MAX_STEPS
-        if type(clock) is not int:
+        call: Any = state.clock
+        offset: Any = call * MAX_STEPS
+        if type(call) is not int:
             call, offset = (PerRow(values, state.tokens.shape[1]) for values in (call, offset))
-        runner = self._runner
-        runner.canvas = Canvas(state.tokens, state.mask_id, state.logprobs, state.order, call)
-        runner.all_valid = True
-        return Logits(state, positions, places, source, runner, RngKeys(self._seeds, offset, state.ids), self._recorded)
-
-    def _place(self, state: State, positions: Tensor) -> None:
-        """Position l of sequence b has the place b L + l. A sequence that is not active has no positions."""
-        self._asked = positions
-        self._active = state.active
-        if state.active is not None:
-            positions = torch.where(state.active[:, None], positions, -1)
-        is_alone = positions.shape[0] == 1
-        self._placed = (
-            positions,
-            positions.contiguous() if is_alone else positions.addcmul(positions >= 0, state.starts),
-        )
+        keys = RngKeys(self._seeds, offset, state.ids)
+        rows = self.model.rows(values, self._places, picks, self._bias)
+        canvas = Canvas(state.tokens, state.mask_id, state.logprobs, state.order, call)
+        runner = StepRunner(state.backend, self._params, keys, rows, (), False, False, state, canvas)
+        if self._process is not None:
+            runner = with_process(runner, self._process, torch.where(self._is_text, state.tokens, -1), self._generated)
+        state.all_valid = True
+        return Logits(self._positions, runner, Scores.NONE if is_draft else self._recorded, self._fitted_rule)
 
     def _explain(self, state: State, logits: Logits, has_failed: Tensor) -> None:
         """Read each invalid row again, to say what is wrong with it."""
         length = state.tokens.shape[1]
-        is_invalid = state.logprobs.take(logits.places).isnan() & (logits.places >= 0)
+        is_invalid = state.logprobs.take(self._places).isnan() & (self._places >= 0)
         invalid = devices.download(is_invalid & has_failed[:, None])
         for sequence in np.flatnonzero(invalid.any(1)).tolist():
             entry = sequence * invalid.shape[1] + int(invalid[sequence].argmax())
             try:
-                logits.runner.refuse(logits.source, entry, lambda place: row_name(*divmod(place, length)))
+                logits.runner.refuse(entry, lambda place: row_name(*divmod(place, length)))
             except ValueError as error:
                 self._errors[sequence] = str(error)
+
+
+def _is_ours(method: object) -> bool:
+    return method.__module__.startswith("mdm_kernels.")
 
 
 def _either(first: Any, second: Any) -> Any:

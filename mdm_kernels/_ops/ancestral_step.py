@@ -1,19 +1,38 @@
 """One ancestral step from t to s, with ReMDM's remasking and the capped race of float32 samplers."""
 
+import functools
+
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.capped_race import capped_race
 from mdm_kernels._core.chances import RemaskName, chances, check_remask
-from mdm_kernels._core.kernels import Backend, Canvas, CoinFlips, Remask, Request, Rows
+from mdm_kernels._core.kernels import Backend, Canvas, CoinFlips, Remask, Request, Scores
 from mdm_kernels._core.options import DrawOptions, Settings
-from mdm_kernels._core.runner import KernelRunner
+from mdm_kernels._core.rng import Purpose
+from mdm_kernels._core.runner import TOO_CLOSE, KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
-from mdm_kernels._ops.sample import rows_in
 from mdm_kernels.schedules import Linear, Schedule
+
+
+def capped_race(runner: KernelRunner, reveal: Tensor) -> tuple[Tensor, Tensor]:
+    """The best token of each entry, and whether it beat "stay masked". Its tokens have the total weight `reveal` [N].
+
+    This is how float32 samplers draw, and it is biased on purpose.
+    """
+    floor = runner.params.noise_floor
+    stay_noise = -torch.log1p(-runner.uniforms(Purpose.STAY)) + floor
+
+    @functools.cache
+    def needed(tokens: Tensor) -> Tensor:
+        return ((1 - reveal) * (runner.exponentials(tokens) + floor)).log() - (reveal * stay_noise).log()
+
+    drawn = runner.draw_settled(
+        Request(Scores.PROCESSED), lambda drawn: (drawn.stats.logprob - needed(drawn.tokens)).abs() < TOO_CLOSE
+    )
+    return drawn.tokens, drawn.stats.logprob > needed(drawn.tokens)
 
 
 @operator(step_inputs.fake_step)
@@ -29,7 +48,7 @@ def _ancestral_step(
     eta: float,
     given: Tensor | None,
 ) -> Tensor:
-    runner = KernelRunner(backend, settings, logits, mask_id)
+    runner = KernelRunner.of(backend, settings, logits, mask_id)
     result = step_inputs.copy_of(x)
     if not x.numel():
         return result
@@ -37,11 +56,11 @@ def _ancestral_step(
     flips = CoinFlips(result, mask_id, rate_t.contiguous(), rate_s.contiguous(), remask, eta, given)
     places = backend.flip_coins(flips, settings.keys)
     if not settings.params.noise_floor:
-        runner.reveal(Rows(logits, x.numel(), places), settings.keys, Request(canvas=Canvas(result, mask_id)))
+        runner.at(places).reveal(Request(canvas=Canvas(result, mask_id)))
         return result
     # Under a cap, a race takes the place of each mask's coin.
     reveal = chances(rate_t, rate_s, remask, eta)[0].repeat_interleave(x.shape[1])
-    tokens, won = capped_race(runner, rows_in(logits, x == mask_id), settings.keys, reveal)
+    tokens, won = capped_race(runner.only(x == mask_id), reveal)
     return torch.where(won.view(x.shape), tokens.view(x.shape), result)
 
 

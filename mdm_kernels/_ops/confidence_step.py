@@ -8,14 +8,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, devices, ranks, rules
-from mdm_kernels._core.kernels import Backend, Canvas, Request, Rows, Rule, Scores, Window
+from mdm_kernels._core.kernels import Backend, Canvas, Request, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.rules import RankName
 from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
-from mdm_kernels._ops.sample import rows_in
 from mdm_kernels._ops.step_inputs import Count
 
 
@@ -32,18 +31,17 @@ def _confidence_step(
     noise: Tensor | None,
     on_log: bool,
 ) -> Tensor:
-    runner = KernelRunner(backend, settings, logits, mask_id)
+    runner = KernelRunner.of(backend, settings, logits, mask_id)
     x = step_inputs.copy_of(x)
     if not x.numel():
         return x
     candidates = Window(x.shape[1], counts, None if window is None else window.contiguous())
     rule = rules.rule_for_vocabulary(rule, runner.params, logits.shape[2])
     request = Request(canvas=Canvas(x, mask_id))
-    rows = Rows(logits, x.numel())
     if noise is None:
-        runner.select(rows, settings.keys, request, rule, candidates)
+        runner.select(request, rule, candidates)
     else:
-        ranks.select_with_noise(runner, rows, settings.keys, request, rule, candidates, ranks.Noise(noise, on_log))
+        ranks.select_with_noise(runner, request, rule, candidates, ranks.Noise(noise, on_log))
     return x
 
 
@@ -58,10 +56,10 @@ def _edit_step(
     threshold: float,
     scores: Scores,
 ) -> Tensor:
-    runner = KernelRunner(backend, settings, logits, mask_id)
+    runner = KernelRunner.of(backend, settings, logits, mask_id)
     if not x.numel():
         return step_inputs.copy_of(x)
-    tokens = ranks.confident_draws(runner, rows_in(logits, editable), settings.keys, threshold, scores)
+    tokens = ranks.confident_draws(runner.only(editable), threshold, scores)
     return step_inputs.written(x, tokens)
 
 

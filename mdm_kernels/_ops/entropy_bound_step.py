@@ -1,18 +1,28 @@
-"""DiffusionGemma's step, which has no mask."""
+"""DiffusionGemma's step: the draws of lowest entropy are accepted, and every other position becomes noise again."""
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from mdm_kernels._core import checks
-from mdm_kernels._core.entropy_bound import accept_or_renoise
-from mdm_kernels._core.kernels import Backend
+from mdm_kernels._core import checks, rules
+from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Limit, Outcome, Rank, Rule, Scores, Window
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.rng import Purpose
 from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
-from mdm_kernels._ops.sample import rows_in
+
+
+def accept_or_renoise(runner: KernelRunner, bound: float, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The next token of each entry, or -1 if it is skipped or invalid, and whether it is an accepted draw.
+
+    The others get their `noise`, int64 [b, K]. Entropies are those of the distribution that is drawn from.
+    """
+    rule = Rule(Rank.ENTROPY, Limit.ENTROPY_BOUND, bound, rules.simplest(Scores.FILTERED, runner.params))
+    selected = runner.select(TOKENS_ONLY, rule, Window(noise.shape[1], 1))
+    tokens = selected.tokens.view_as(noise)
+    accepted = selected.outcomes.view_as(noise) == Outcome.REVEALED
+    return torch.where(accepted | (tokens < 0), tokens, noise), accepted
 
 
 def _fake_step_and_flags(logits: Tensor, x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -23,12 +33,11 @@ def _fake_step_and_flags(logits: Tensor, x: Tensor, *_: object) -> tuple[Tensor,
 def _entropy_bound_step(
     backend: Backend, settings: Settings, logits: Tensor, x: Tensor, bound: float, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    runner = KernelRunner(backend, settings, logits)
+    runner = KernelRunner.of(backend, settings, logits)
     if not x.numel():
         return _fake_step_and_flags(logits, x)
-    rows = rows_in(logits, step_inputs.may_change(x, logits.shape[2], given))
-    noise = (step_inputs.uniforms(runner, settings, Purpose.NOISE, x) * logits.shape[2]).long().view(x.shape)
-    tokens, accepted = accept_or_renoise(runner, rows, settings.keys, bound, noise)
+    noise = (runner.uniforms(Purpose.NOISE) * logits.shape[2]).long().view(x.shape)
+    tokens, accepted = accept_or_renoise(runner.only(step_inputs.may_change(x, logits.shape[2], given)), bound, noise)
     return step_inputs.written(x, tokens.view(-1)), accepted
 
 

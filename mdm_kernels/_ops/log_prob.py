@@ -9,29 +9,49 @@ from torch.autograd import forward_ad
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, devices, invalid, options
-from mdm_kernels._core.kernels import Backend, Backward, Request, RowStats, Scores
+from mdm_kernels._core.kernels import Backend, Backward, Guidance, Request, RowStats, Scores
 from mdm_kernels._core.keywords import take
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops.registration import operator
-from mdm_kernels._ops.sample import rows_in
 
 
 def _result_dtype(logits: Tensor) -> torch.dtype:
     return torch.promote_types(logits.dtype, torch.float32)
 
 
-def _fake_gradient(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape)
+def _runner(
+    backend: Backend, settings: Settings, logits: Tensor, where: Tensor | None, guidance: float
+) -> KernelRunner:
+    """Under guidance the logits are [2, ..., V], and the second half is the unconditional one."""
+    runner = KernelRunner.of(backend, settings, logits)
+    if guidance:
+        size = runner.rows.size // 2
+        runner.rows = runner.rows._replace(size=size, guidance=Guidance(size, guidance))
+    return runner.only(where)
+
+
+def _by_logits(by_rows: Tensor, guidance: float) -> Tensor:
+    """The chain rule, from the rows that were scored to the logits that they were made of."""
+    if not guidance:
+        return by_rows
+    both = by_rows.expand(2, *by_rows.shape) * guidance
+    both[0] += by_rows
+    both[1].neg_()
+    return both
+
+
+def _fake_gradient(logits: Tensor, guidance: float, tokens: Tensor, *_: object) -> Tensor:
+    return logits.new_empty(*tokens.shape, logits.shape[-1])
 
 
 def _second_derivatives(
-    incoming: Tensor, _: object, settings: Settings, logits: Tensor, tokens: Tensor, *rest: Any
+    incoming: Tensor, _: object, settings: Settings, logits: Tensor, guidance: float, tokens: Tensor, *rest: Any
 ) -> tuple[Tensor | None, ...]:
     """Seldom needed, so in plain PyTorch. The gradient is upstream (one_hot - p) / T."""
     where, table, cutoffs, upstream = rest
     ones = torch.ones_like(upstream)
-    slopes = _log_prob_gradient(settings, logits, tokens, where, table, cutoffs, ones).to(upstream.dtype)
+    slopes = _log_prob_gradient(settings, logits, guidance, tokens, where, table, cutoffs, ones).to(upstream.dtype)
     places = torch.arange(tokens.numel(), device=tokens.device)
     temperature = take(settings.params.temperature, places).view(*tokens.shape, 1).to(upstream.dtype)
     one_hot = torch.arange(logits.shape[-1], device=tokens.device) == tokens[..., None]
@@ -39,8 +59,8 @@ def _second_derivatives(
     spread = p * (incoming - (p * incoming).sum(-1, keepdim=True))
     is_flat = (slopes == 0).all(-1, keepdim=True)
     scale = upstream[..., None] / temperature.masked_fill(is_flat, 1) ** 2
-    by_logits = (-scale * spread).masked_fill(is_flat, 0).to(logits.dtype)
-    return by_logits, None, None, None, None, (incoming * slopes).sum(-1)
+    by_rows = (-scale * spread).masked_fill(is_flat, 0).to(logits.dtype)
+    return _by_logits(by_rows, guidance), *[None] * 5, (incoming * slopes).sum(-1)
 
 
 @operator(_fake_gradient, derivative=_second_derivatives)
@@ -48,6 +68,7 @@ def _log_prob_gradient(
     backend: Backend,
     settings: Settings,
     logits: Tensor,
+    guidance: float,
     tokens: Tensor,
     where: Tensor | None,
     table: Tensor,
@@ -57,25 +78,24 @@ def _log_prob_gradient(
     slopes = upstream.double().contiguous().view(-1)
     table, cutoffs = (part.contiguous().view(torch.float64) for part in (table, cutoffs))
     backward = Backward(table, cutoffs, tokens.contiguous().view(-1), slopes)
-    return KernelRunner(backend, settings, logits).gradient(rows_in(logits, where), backward).view(logits.shape)
+    return _runner(backend, settings, logits, where, guidance).gradient(backward).view(*tokens.shape, logits.shape[-1])
 
 
 def _derivative(
-    upstream: Tensor, saved: list[Tensor], settings: Settings, logits: Tensor, tokens: Tensor, where: Tensor | None
+    upstream: Tensor, saved: list[Tensor], settings: Settings, logits: Tensor, guidance: float, *rest: Any
 ) -> tuple[Tensor | None, ...]:
-    table, cutoffs = saved
-    gradient = _log_prob_gradient(settings._replace(check=False), logits, tokens, where, table, cutoffs, upstream)
-    return gradient, None, None
+    gradient = _log_prob_gradient(settings._replace(check=False), logits, guidance, *(*rest, *saved, upstream))
+    return _by_logits(gradient, guidance), None, None, None
 
 
-def _fake_log_prob(logits: Tensor, tokens: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_log_prob(logits: Tensor, guidance: float, tokens: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
     table = tokens.new_empty(len(RowStats._fields), tokens.numel())
     return logits.new_empty(tokens.shape, dtype=_result_dtype(logits)), table, tokens.new_empty(tokens.numel())
 
 
 @operator(_fake_log_prob, derivative=_derivative)
 def _log_prob(
-    backend: Backend, settings: Settings, logits: Tensor, tokens: Tensor, where: Tensor | None
+    backend: Backend, settings: Settings, logits: Tensor, guidance: float, tokens: Tensor, where: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also the statistics and the cutoffs, viewed as integers, which autograd ignores and every device can store."""
     if settings.check:
@@ -84,7 +104,7 @@ def _log_prob(
     cutoffs = torch.full_like(given, -math.inf, dtype=torch.float64)
     in_float64 = logits.dtype == torch.float64
     request = Request(Scores.PROCESSED, force_float64=in_float64, given=given, cutoffs=cutoffs, take_argmax=True)
-    drawn = KernelRunner(backend, settings, logits).draw(rows_in(logits, where), settings.keys, request)
+    drawn = _runner(backend, settings, logits, where, guidance).draw(request)
     assert drawn.table is not None
     result = drawn.stats.given_logprob.view(tokens.shape).to(_result_dtype(logits), copy=True)
     if where is not None:
@@ -146,4 +166,4 @@ def log_prob(logits: Tensor, tokens: Tensor, *, where: Tensor | None = None, **d
         raise ValueError("log_prob has gradients in reverse mode, outside torch.func only: use log_softmax here")
     _check_options(draw)
     settings = options.resolve({**draw, "seed": 0, "offset": 0, "generator": None}, leading, logits.device)
-    return _log_prob(settings._replace(params=settings.params._replace(gumbel=False)), logits, tokens, where)[0]
+    return _log_prob(settings._replace(params=settings.params._replace(gumbel=False)), logits, 0.0, tokens, where)[0]

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, options, rules
 from mdm_kernels._core.devices import CPU, is_traced
-from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Request, Rows, Scores
+from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Request, Scores
 from mdm_kernels._core.limits import MAX_OFFSET
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.params import SamplingParams, for_vocabulary
@@ -35,14 +35,6 @@ _PLAIN_TYPES = frozenset({int, float, str})
 _UNPREPARED = options.OTHER_KEYWORDS | {"exclude"}
 
 
-def rows_in(values: Tensor, where: Tensor | None) -> Rows:
-    """The rows of `values` [..., V] at which `where` is set, or all of them."""
-    size = values.numel() // values.shape[-1]
-    if where is None:
-        return Rows(values, size)
-    return Rows(values, size, torch.where(where.reshape(-1), torch.arange(size, device=where.device), -1))
-
-
 def _fake_tokens(values: Tensor, *_: object) -> Tensor:
     return values.new_empty(values.shape[:-1], dtype=torch.int64)
 
@@ -56,7 +48,7 @@ def _sample(
     backend: Backend, settings: Settings, values: Tensor, where: Tensor | None, uniforms: Tensor | None
 ) -> Tensor:
     request = TOKENS_ONLY if uniforms is None else Request(uniforms=uniforms.contiguous())
-    tokens = KernelRunner(backend, settings, values).draw(rows_in(values, where), settings.keys, request).tokens
+    tokens = KernelRunner.of(backend, settings, values).only(where).draw(request).tokens
     return tokens if values.ndim == 2 else tokens.view(values.shape[:-1])
 
 
@@ -64,9 +56,7 @@ def _sample(
 def _sample_scored(
     backend: Backend, settings: Settings, logits: Tensor, where: Tensor | None, scores: Scores
 ) -> tuple[Tensor, Tensor]:
-    tokens, table, _ = KernelRunner(backend, settings, logits).draw(
-        rows_in(logits, where), settings.keys, Request(scores)
-    )
+    tokens, table, _ = KernelRunner.of(backend, settings, logits).only(where).draw(Request(scores))
     assert table is not None
     table = table[:_SCORES]
     if logits.ndim == 2:

@@ -11,8 +11,6 @@ from mdm_kernels._core.keywords import PerRow, per_row
 from mdm_kernels._core.limits import MAX_COUNT
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.params import check_mask_id
-from mdm_kernels._core.rng import Purpose
-from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels.schedules import Schedule
 
 Count = int | Sequence[int] | Tensor
@@ -104,11 +102,6 @@ def mask_rates(value: object, at: Tensor) -> Tensor:
 def by_place(values: Tensor, x: Tensor) -> Tensor:
     """[B L], from one value for each sequence."""
     return values[:, None].expand(x.shape).reshape(-1)
-
-
-def uniforms(runner: KernelRunner, settings: Settings, purpose: Purpose, x: Tensor) -> Tensor:
-    """float64 [B L]: one for each place."""
-    return runner.uniforms(settings.keys, purpose, torch.arange(x.numel(), device=x.device))
 
 
 def may_change(x: Tensor, vocabulary: int, given: Tensor | None) -> Tensor:

@@ -1,6 +1,5 @@
 """`elbo`: a lower bound on the log-likelihood of given tokens, with its standard error."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,9 +17,8 @@ from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.runner import random_words
 from mdm_kernels._decode.blocks import Array, BlockAlign, BlockLength, Blocks, checked_block_rule
 from mdm_kernels._decode.draws import batch_settings, host_backend, sequence_keys, sequence_seeds
-from mdm_kernels._decode.inputs import Keywords, Sequences, as_batch, read_inputs, with_keywords
+from mdm_kernels._decode.inputs import Keywords, Sequences
 from mdm_kernels._decode.model import Denoiser, checked_network
-from mdm_kernels._ops import step_inputs
 from mdm_kernels._scoring import masks
 from mdm_kernels._scoring.scorer import Noisy, Policy, Scorer, check_exact_cache, scored_positions
 from mdm_kernels.schedules import Schedule
@@ -89,37 +87,34 @@ def elbo(
     >>> elbo(denoiser, [[0, 1, 1]], mask_id=2).value.exp().float()
     tensor([0.1250])
     """
-    network = checked_network(denoiser, mask_id, pad_id, guidance, shift_logits)
+    network = checked_network(denoiser, mask_id, pad_id, guidance, shift_logits, schedule)
     rule = checked_block_rule(block_length, block_align, network.facts)
     check_exact_cache(cache)
     draws = checks.integer("draws", draws, 1, _MOST_DRAWS)
     batch_size = checks.integer("batch_size", batch_size, 1)
-    schedule = step_inputs.schedule(network.facts.schedule if schedule is None else schedule)
-    batch = as_batch(x, network.pad_id)
-    inputs, shared = with_keywords(read_inputs(x, batch, network.pad_id, network.facts), model_kwargs, uncond_kwargs)
-    network = dataclasses.replace(network, keywords=shared)
+    network, inputs = network.with_inputs(x, model_kwargs, uncond_kwargs)
     scored = scored_positions(where, x, inputs, network.mask_id)
     options: DrawOptions = {"seed": seed, "exclude": exclude, "allowed": allowed, "backend": backend}
-    settings = batch_settings(options, batch, network.facts.exclude)
+    settings = batch_settings(options, inputs.tokens.shape, inputs.device, network.facts.exclude)
 
     tokens = network.first_tokens(inputs).numpy()
     start = np.where(scored, network.mask_id, tokens)
     inputs = inputs._replace(tokens=inputs.tokens.masked_fill(torch.from_numpy(scored), network.mask_id))
-    scorer = Scorer(network, inputs, Policy(lambda _: settings), tokens, batch.device)
+    scorer = Scorer(network, inputs, Policy(lambda _: settings), tokens)
     scorer.check_vocabulary(scored)
     blocks = _each_block(rule.blocks(scored, inputs.padding.numpy()), settings)
-    for_states, for_weights = itertools.tee(_draws(blocks, draws, settings, schedule, tokens, start))
+    for_states, for_weights = itertools.tee(_draws(blocks, draws, settings, network.schedule, tokens, start))
 
-    home = devices.with_float64(batch.device)
-    totals = torch.zeros(len(blocks) * masks.group_count(draws), dtype=torch.float64, device=home)
+    device = devices.with_float64(inputs.device)
+    totals = torch.zeros(len(blocks) * masks.group_count(draws), dtype=torch.float64, device=device)
     for count, logprobs in scorer.scores((draw.state for draw in for_states), batch_size, cache):
         own = list(itertools.islice(for_weights, count))
         counts = [draw.state.scored.sum() for draw in own]
-        cells = devices.upload(np.repeat([draw.cell for draw in own], counts), home)
-        weights = devices.upload(np.repeat([draw.weight for draw in own], counts), home)
+        cells = devices.upload(np.repeat([draw.cell for draw in own], counts), device)
+        weights = devices.upload(np.repeat([draw.weight for draw in own], counts), device)
         totals.index_add_(0, cells, weights * logprobs)
     result = _estimate(totals.view(len(blocks), masks.group_count(draws)), blocks, draws, len(tokens))
-    return Elbo(*(devices.delivered(part, batch.device) for part in result))
+    return Elbo(*(devices.delivered(part, inputs.device) for part in result))
 
 
 class _Block(NamedTuple):

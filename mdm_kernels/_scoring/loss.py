@@ -11,9 +11,8 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices
 from mdm_kernels._decode.blocks import checked_block_rule, left_aligned
-from mdm_kernels._decode.inputs import Inputs, Keywords, Sequences, as_batch, read_inputs, with_keywords
+from mdm_kernels._decode.inputs import Inputs, Keywords, Sequences
 from mdm_kernels._decode.model import Denoiser, Model, Network, Which, checked_network
-from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.log_prob import is_transformed, log_prob
 from mdm_kernels._scoring.corruption import LOSSES, in_blocks, one_block_each
 from mdm_kernels._scoring.scorer import first_place, rows_at, scored_positions
@@ -54,20 +53,19 @@ def loss(
     >>> loss(lambda x, t: torch.zeros(*x.shape, 2), [[0, 1, 1]], mask_id=2).exp()
     tensor([2.])
     """
-    network = checked_network(denoiser, mask_id, pad_id, 0.0, shift_logits)
+    network = checked_network(denoiser, mask_id, pad_id, 0.0, shift_logits, schedule)
     checks.one_of("kind", kind, *LOSSES)
     if not max_weight > 0:
         raise ValueError(f"max_weight must be positive, got {max_weight}")
-    schedule = step_inputs.schedule(network.facts.schedule if schedule is None else schedule)
+    schedule = network.schedule
     in_one_pass = None if network.shift_logits else getattr(denoiser, "logits_of_masked", None)
     with torch._C._DisableFuncTorch():  # noqa: SLF001  # Masks are chosen on the host, also under torch.func.grad.
         if isinstance(x, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x):
             x = torch._C._functorch.get_unwrapped(x)
-        batch = as_batch(x, network.pad_id)
-        inputs, shared = with_keywords(read_inputs(x, batch, network.pad_id, network.facts), model_kwargs, None)
+        network, inputs = network.with_inputs(x, model_kwargs)
         scored = torch.from_numpy(scored_positions(where, x, inputs, network.mask_id))
         blocks = checked_block_rule("auto", None, network.facts).blocks(scored.numpy(), inputs.padding.numpy())
-    network = dataclasses.replace(network, keywords=shared, has_dropout=True)
+    network = dataclasses.replace(network, has_dropout=True)
     clean = visible = network.first_tokens(inputs)
 
     if network.facts.block_size is None:
@@ -82,9 +80,9 @@ def loss(
     masked, t, weight = noise
     t = torch.atleast_2d(t)[0]  # A call has one time for each sequence.
 
-    device = batch.device
+    device = inputs.device
     if in_one_pass is None:
-        logits = _rows_of_masked(network, inputs, visible.masked_fill(masked, network.mask_id), masked, t, device)
+        logits = _rows_of_masked(network, inputs, visible.masked_fill(masked, network.mask_id), masked, t)
     else:
         logits = in_one_pass(clean.to(device), masked.to(device), t, **(model_kwargs or {}))
     if (is_outside := scored & (clean >= logits.shape[1])).any():
@@ -96,14 +94,12 @@ def loss(
     return total / scored.sum(1).clamp(min=1).to(device)
 
 
-def _rows_of_masked(
-    network: Network, inputs: Inputs, noisy: Tensor, masked: Tensor, t: Tensor, device: torch.device
-) -> Tensor:
+def _rows_of_masked(network: Network, inputs: Inputs, noisy: Tensor, masked: Tensor, t: Tensor) -> Tensor:
     positions = left_aligned(masked.numpy())
     sequences = np.arange(len(noisy))
     arrays = (noisy, t.float(), positions, sequences, np.flatnonzero(positions >= 0))
-    x, times, asked, numbers, wanted = (devices.upload(part, device) for part in arrays)
-    return rows_at(Model(network, inputs, device, device), x, times, asked, Which(sequences, numbers))[0, wanted]
+    x, times, asked, numbers, wanted = (devices.upload(part, inputs.device) for part in arrays)
+    return rows_at(Model(network, inputs, inputs.device), x, times, asked, Which(sequences, numbers))[0, wanted]
 
 
 def _cross_entropy(logits: Tensor, tokens: Tensor, network: Network) -> Tensor:

@@ -59,8 +59,10 @@ def replay(
     batch_size = checks.integer("batch_size", batch_size, 1)
     check_exact_cache(cache)
     given = {name: value for name, value in (record.options | options).items() if name not in _ON_RECORD}
-    network = checked_network(denoiser, mask_id, given.pop("pad_id"), given.pop("guidance"), given.pop("shift_logits"))
-    inputs, shared = record.inputs, record.keywords
+    network = checked_network(
+        denoiser, mask_id, given.pop("pad_id"), given.pop("guidance"), given.pop("shift_logits"), None
+    )
+    inputs, shared = record.inputs._replace(device=generation.tokens.device), record.keywords
     if "model_kwargs" in given:
         inputs, shared = with_keywords(inputs, given.pop("model_kwargs"), given.pop("uncond_kwargs", None))
     network = dataclasses.replace(network, keywords=shared)
@@ -68,25 +70,24 @@ def replay(
     if process is not None and not callable(process):
         raise TypeError(f"process must be callable, got {type(process).__name__}")
 
-    device = generation.tokens.device
     steps = _Steps(record, devices.download(generation.order) >= 0, network)
     settings = functools.cache(functools.partial(_settings, record, steps, given, generation.tokens, network))
     policy = Policy(settings, None if process is None else functools.partial(_process_by_step, process, steps))
-    scorer = Scorer(network, inputs, policy, steps.tokens, device)
+    scorer = Scorer(network, inputs, policy, steps.tokens)
     scorer.check_vocabulary(steps.kept)
 
-    home = devices.with_float64(device)
-    result = torch.zeros(steps.tokens.size, dtype=torch.float64, device=home)
+    device = devices.with_float64(inputs.device)
+    result = torch.zeros(steps.tokens.size, dtype=torch.float64, device=device)
     if len(steps.places):
         logprobs = torch.cat([part for _, part in scorer.scores(map(steps.noisy, *steps.turns), batch_size, cache)])
-        result = result.index_copy(0, devices.upload(steps.places, home), logprobs)
+        result = result.index_copy(0, devices.upload(steps.places, device), logprobs)
     result = result.view(steps.tokens.shape)
     if (is_invalid := np.isnan(devices.download(result))).any():
         raise ValueError(
             f"the denoiser's row for {first_place(is_invalid)} held NaN or +inf, had nothing left to draw, or "
             "had an option out of range"
         )
-    return devices.delivered(result, device)
+    return devices.delivered(result, inputs.device)
 
 
 def _record_of(generation: Generation) -> Record:
@@ -151,11 +152,11 @@ class _Steps:
 
 def _settings(record: Record, steps: _Steps, given: Any, x: Tensor, network: Network, vocabulary: int) -> Settings:
     """The run's options, with the `given` ones in their place."""
-    home = devices.with_float64(x.device)
+    device = devices.with_float64(x.device)
     draw: DrawOptions = {name: value for name, value in given.items() if name != "scores"}  # type: ignore[assignment]
-    new_draws = Draws.of({**draw, "seed": 0}, x, network.facts)
+    new_draws = Draws.of({**draw, "seed": 0}, x.shape, x.device, network.facts)
     own, new = (
-        one.settings(x.shape[1], vocabulary, network.mask_id, x.device, home) for one in (record.draws, new_draws)
+        one.settings(x.shape[1], vocabulary, network.mask_id, device != x.device) for one in (record.draws, new_draws)
     )
     fields = {field: getattr(new.params, field) for field, keyword in KEYWORDS.items() if keyword.name in draw}
     params = own.params._replace(**fields)
@@ -163,7 +164,7 @@ def _settings(record: Record, steps: _Steps, given: Any, x: Tensor, network: Net
     if rules.score_kind(given["scores"]) == Scores.RAW:
         params = params._replace(**{field: keyword.off for field, keyword in NUMBERS.items()})  # type: ignore[arg-type]
     elif functions.has_temperature_function:
-        params = scaled_temperature(params, devices.upload(steps.temperatures(functions), home), x.shape[1])
+        params = scaled_temperature(params, devices.upload(steps.temperatures(functions), device), x.shape[1])
     return own._replace(params=params, **{name: getattr(new, name) for name in ("bias", "backend") if name in draw})
 
 

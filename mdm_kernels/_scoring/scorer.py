@@ -1,7 +1,6 @@
 """Runs a denoiser on noisy states of given sequences, and scores their tokens, a bounded number of states at a time."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -98,13 +97,13 @@ def rows_at(model: Model, x: Tensor, t: Tensor, positions: Tensor, which: Which)
 
 
 class Scorer:
-    def __init__(self, network: Network, inputs: Inputs, policy: Policy, tokens: Array, device: torch.device) -> None:
+    def __init__(self, network: Network, inputs: Inputs, policy: Policy, tokens: Array) -> None:
         """`tokens` [B, L] are the true ones. `inputs` has a mask wherever guidance is not to see a prompt."""
-        self._model = Model(network, inputs, device, device)
+        self._model = Model(network, inputs, inputs.device)
         self._policy = policy
         self._tokens = tokens
-        self._device = device
-        self._home = devices.with_float64(device)
+        self._device = inputs.device
+        self._float64_device = devices.with_float64(inputs.device)
 
     def check_vocabulary(self, scored: Array) -> None:
         """Refuse a scored token that has no logit, before the denoiser's embedding fails on it.
@@ -148,7 +147,7 @@ class Scorer:
                     held = np.unique(call.sequence)
                     inputs = trees.take(self._model.inputs, torch.from_numpy(held))
                     own_cache = network.open_cache(cache, *inputs.tokens.shape)
-                    cached = Model(network, inputs, self._device, self._device, own_cache)
+                    cached = Model(network, inputs, self._device, own_cache)
                 logprobs = self._score(cached, held.searchsorted(call.sequence), call)
             yield len(batch), logprobs
 
@@ -164,43 +163,39 @@ class Scorer:
         places = np.where(positions < 0, -1, call.sequence[:, None] * call.tokens.shape[1] + positions).ravel()
         wanted = np.flatnonzero(places >= 0)
         settings = self._policy.settings(rows.shape[2])
-        if len(rows) == 1 and settings.bias is None and self._policy.process is None:
-            return self._log_prob(settings, rows.squeeze(0), places)[devices.upload(wanted, self._home)]
-        size = max(1, CHUNK_ELEMENTS[self._home.type] // rows.shape[2])
+        if self._policy.process is None:
+            guidance = model.network.guidance
+            logprobs = self._log_prob(settings, rows if guidance else rows.squeeze(0), guidance, places)
+            return logprobs[devices.upload(wanted, logprobs.device)]
+        size = max(1, CHUNK_ELEMENTS[self._float64_device.type] // rows.shape[2])
         chunks = rows[:, devices.upload(wanted, self._device)].split(size, 1)
         own_places = np.split(places[wanted], range(size, len(wanted), size))
-        return torch.cat([self._in_float64(settings, *pair) for pair in zip(chunks, own_places, strict=True)])
+        return torch.cat([self._processed(settings, *pair) for pair in zip(chunks, own_places, strict=True)])
 
-    def _in_float64(self, settings: Settings, pair: Tensor, places: Array) -> Tensor:
-        """The arithmetic of `generate`, in its order, but with gradients."""
-        rows, *twin = pair.to(self._home).double()
+    def _processed(self, settings: Settings, pair: Tensor, places: Array) -> Tensor:
+        """The arithmetic of `generate`, in float64 and in its order, but with gradients."""
+        assert self._policy.process is not None
+        rows, *twin = pair.to(self._float64_device).double()
         if twin:
-            guided = rows + self._model.network.guidance * (rows - twin[0])
-            rows = guided.masked_fill(rows == -math.inf, -math.inf)  # A ban holds; the sum would be NaN.
+            rows = sources.guided(rows, twin[0], self._model.network.guidance)
         if settings.bias is not None:
-            sources.check_bias(settings.bias, rows.shape[1])
-            rows = rows + sources.copy_rows(settings.bias, devices.upload(places, self._home))
-        if self._policy.process is not None:
-            rows = self._policy.process(rows, places)
-        return self._log_prob(settings, rows, places)
+            bias = sources.checked_bias(settings.bias, rows.shape[1])
+            rows = rows + sources.rows_by_place(bias, devices.upload(places, rows.device))
+        return self._log_prob(settings._replace(bias=None), self._policy.process(rows, places), 0.0, places)
 
-    def _log_prob(self, settings: Settings, rows: Tensor, places: Array) -> Tensor:
+    def _log_prob(self, settings: Settings, rows: Tensor, guidance: float, places: Array) -> Tensor:
         """Of rows [n, V], with the options of their places. An invalid row gives NaN, for the caller to name."""
-        params = for_vocabulary(settings.params, rows.shape[1], self._model.network.mask_id)
-        some_places = devices.upload(np.maximum(places, 0), self._home)
-        own: dict[str, Any] = {}
+        params = for_vocabulary(settings.params, rows.shape[-1], self._model.network.mask_id)
+        some_places = devices.upload(np.maximum(places, 0), self._float64_device)
+        own: dict[str, Any] = {"gumbel": False, "noise_floor": 0.0}
         for name in NUMBERS:
             if isinstance(value := getattr(params, name), PerRow):
                 own[name] = PerRow(value.take(some_places), 1)
-        if params.allowed is not None:
-            is_shared = not any(params.allowed.stride()[:-1])
-            own["allowed"] = (
-                params.allowed[0, 0].expand(len(rows), -1)
-                if is_shared
-                else sources.copy_rows(params.allowed, some_places)
-            ).to(rows.device)
-        settings = Settings(
-            params._replace(gumbel=False, noise_floor=0.0, **own), RngKeys(0), None, False, settings.backend
+        own["allowed"], bias = (
+            None if values is None else sources.rows_by_place(values, some_places.to(rows.device))
+            for values in (params.allowed, settings.bias)
         )
+        settings = Settings(params._replace(**own), RngKeys(0), bias, False, settings.backend)
         tokens = devices.upload(np.where(places < 0, 0, self._tokens.take(places)), rows.device)
-        return log_prob_op(settings, rows, tokens, devices.upload(places >= 0, rows.device))[0].to(self._home).double()
+        logprobs = log_prob_op(settings, rows, guidance, tokens, devices.upload(places >= 0, rows.device))[0]
+        return logprobs.to(self._float64_device).double()

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import rules
-from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Outcome, Request, Rows, RowStats, Rule, Scores, Window
+from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Drawn, Outcome, Request, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import TIE_SLACK
-from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
 from mdm_kernels._core.options import DrawOptions, Settings
-from mdm_kernels._core.runner import KernelRunner
+from mdm_kernels._core.runner import TOO_CLOSE, KernelRunner
 from mdm_kernels._ops import step_inputs
 from mdm_kernels._ops.registration import operator
 
@@ -54,22 +53,21 @@ def _refine_block(
     threshold: float,
     editing_threshold: float,
 ) -> tuple[Tensor, Tensor]:
-    runner = KernelRunner(backend, settings, logits)
+    runner = KernelRunner.of(backend, settings, logits)
     if not x.numel():
         return _fake_refined(logits, x)
     bar = _bar(threshold)
     editing_bar = _bar(editing_threshold)
 
-    def is_close(stats: RowStats) -> Tensor:
-        logprobs = stats.logprob.view(x.shape)
+    def is_close(drawn: Drawn) -> Tensor:
+        logprobs = drawn.stats.logprob.view(x.shape)
         to_beat = torch.where(is_open, _cuts(logprobs, is_open, quotas).clamp(max=bar), editing_bar)
-        return ((logprobs - to_beat).abs() < -TOO_CLOSE * logprobs).view(-1)
+        return (logprobs - to_beat).abs() < -TOO_CLOSE * logprobs
 
-    rows = Rows(logits, x.numel())
-    rule = rules.rule_for_vocabulary(Rule(scores=Scores.FILTERED), runner.params, logits.shape[2])
-    drawn = draw_settled(runner, rows, settings.keys, Request(rule.scores), is_close)
+    rule = Rule(scores=rules.simplest(Scores.FILTERED, runner.params))
+    drawn = runner.draw_settled(Request(rule.scores), is_close)
     window = Window(x.shape[1], PerRow(quotas.contiguous(), 1), is_open.contiguous())
-    best = backend.select(rows, runner.params, settings.keys, TOKENS_ONLY, rule, window, drawn).outcomes
+    best = runner.select_among(drawn, TOKENS_ONLY, rule, window).outcomes
     tokens = drawn.tokens.view(x.shape)
     logprobs = drawn.stats.logprob.view(x.shape)
     committed = (best.view(x.shape) == Outcome.REVEALED) | (is_open & (logprobs > bar))

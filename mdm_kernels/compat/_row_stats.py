@@ -1,4 +1,4 @@
-"""Every statistic of a row, for the swaps that need more than `sample_scored` returns."""
+"""Every statistic of a row, for the drop-in replacements that need more than `sample_scored` returns."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from mdm_kernels._core.kernels import Backend, Request, RowStats, Scores
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.runner import KernelRunner
 from mdm_kernels._ops.registration import operator
-from mdm_kernels._ops.sample import rows_in
 
 
 def _fake_table(logits: Tensor, *_: object) -> Tensor:
@@ -26,7 +25,7 @@ def _row_stats(
 ) -> Tensor:
     given = None if given is None else given.contiguous().view(-1)
     request = Request(Scores.FILTERED, force_float64=force_float64, given=given)
-    table = KernelRunner(backend, settings, logits).draw(rows_in(logits, where), settings.keys, request).table
+    table = KernelRunner.of(backend, settings, logits).only(where).draw(request).table
     assert table is not None
     return table.view(len(table), *logits.shape[:-1])
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mdm_kernels import entropy_bound_step
 from mdm_kernels._core import devices
-from mdm_kernels._core.near_ties import TOO_CLOSE
-from mdm_kernels._core.runner import CHUNK_ELEMENTS
+from mdm_kernels._core.runner import CHUNK_ELEMENTS, TOO_CLOSE
 from mdm_kernels._extras import require
 from mdm_kernels.compat._row_stats import row_stats
 

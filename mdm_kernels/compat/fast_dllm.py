@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks, devices, options, rules
-from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Outcome, Rows, Rule, Window
+from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Outcome, Rule, Window
 from mdm_kernels._core.keywords import PerRow, per_row
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.runner import KernelRunner
@@ -32,12 +32,12 @@ def _transfer(
     rule: Rule,
     counts: int | PerRow,
 ) -> tuple[Tensor, Tensor]:
-    runner = KernelRunner(backend, settings, logits, mask_id)
+    runner = KernelRunner.of(backend, settings, logits, mask_id)
     if not x.numel():
         return _fake_transfer(logits, x)
     window = Window(x.shape[1], counts, mask_index.contiguous())
     rule = rules.rule_for_vocabulary(rule, runner.params, logits.shape[2])
-    selected = runner.select(Rows(logits, x.numel()), settings.keys, TOKENS_ONLY, rule, window)
+    selected = runner.select(TOKENS_ONLY, rule, window)
     proposed = torch.where(mask_index, selected.tokens.view(x.shape), x).contiguous()
     return proposed, selected.outcomes.view(x.shape) == Outcome.REVEALED
 

@@ -40,7 +40,7 @@ class _Steps(Counted):
             seed = options.on_host(seed)
         elif self._ids.is_cpu:
             self._ids = devices.upload(self._ids, self._device)
-        logits.keys = RngKeys(seed, 0, self._ids)
+        logits.runner.keys = RngKeys(seed, 0, self._ids)
         super().update(state, logits)
 
 

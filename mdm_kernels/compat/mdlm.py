@@ -13,7 +13,7 @@ from mdm_kernels._core import checks
 from mdm_kernels._core.facts import Facts
 from mdm_kernels._decode.inputs import Sequences, as_batch
 from mdm_kernels._decode.record import Generation
-from mdm_kernels._generate import generate
+from mdm_kernels._run import generate
 from mdm_kernels.compat import _arguments, _output_layer, _sampling_config
 from mdm_kernels.compat._remdm import NoiseRemoval, Remasking
 from mdm_kernels.samplers import Sampler

@@ -19,13 +19,13 @@ from mdm_kernels._decode import trees
 from mdm_kernels._decode.draws import batch_settings, sequence_seeds
 from mdm_kernels._decode.inputs import Sequences, as_batch, has_a_row_each
 from mdm_kernels._decode.model import Denoiser, checked_network
-from mdm_kernels._decode.processing import At, is_fused
+from mdm_kernels._decode.processing import At, needs_pytorch
 from mdm_kernels._decode.record import Generation, History
 from mdm_kernels._decode.stopping import checked_stop
-from mdm_kernels._ops import step_inputs
 from mdm_kernels._run import Run
 from mdm_kernels.distributed._ranks import Ranks, describe, digest, require_equal
 from mdm_kernels.distributed._states import SharedDenoiser
+from mdm_kernels.schedules import Schedule
 
 #: Every keyword of `generate` that can change a result, with its default.
 _DEFAULTS = {
@@ -55,10 +55,10 @@ def _description(value: object) -> object:
     return type(value).__name__
 
 
-def _schedule_description(schedule: object) -> str:
+def _schedule_description(schedule: Schedule) -> str:
     """By what it does, since its parameters may be anywhere. The digits leave room for another processor's rounding."""
     times = torch.linspace(0, 1, 5, dtype=torch.float64, device=CPU)
-    rates = ", ".join(f"{rate:.10g}" for rate in step_inputs.schedule(schedule).mask_rate(times).tolist())
+    rates = ", ".join(f"{rate:.10g}" for rate in schedule.mask_rate(times).tolist())
     return f"{type(schedule).__name__} with mask rates {rates} from t = 0 to 1"
 
 
@@ -101,16 +101,18 @@ class _Job:
         self.options["exclude"] = checks.token_ids("exclude", self.options.get("exclude"))
         options = _DEFAULTS | self.options
         _check_split(split, options)
-        network = checked_network(self.denoiser, options["mask_id"], options["pad_id"], 0.0, options["shift_logits"])
+        network = checked_network(
+            self.denoiser, options["mask_id"], options["pad_id"], 0.0, options["shift_logits"], options["schedule"]
+        )
         self.x = as_batch(self._given, network.pad_id)
         draw = cast(DrawOptions, {name: options[name] for name in options if name in DrawOptions.__annotations__})
-        settings = batch_settings(draw, self.x)
+        settings = batch_settings(draw, self.x.shape, self.x.device)
         description = {
             "x": digest(self.x),
             "split": split,
             "batch_size": None if batch_size is None else checks.integer("batch_size", batch_size, 1),
             **{name: _description(options[name]) for name in _DEFAULTS},
-            "schedule": _schedule_description(options["schedule"] or network.facts.schedule),
+            "schedule": _schedule_description(network.schedule),
             "shift_logits": network.shift_logits,
             **describe(settings, draw),
             "a temperature function": _temperature_description(draw),
@@ -120,7 +122,7 @@ class _Job:
     @functools.cached_property
     def _whole(self) -> Run:
         options: dict[str, Any] = {**self.options, "seed": self.seeds.to(self.x.device), "generator": None}
-        if callable(process := options.get("process")) and not is_fused(process):
+        if callable(process := options.get("process")) and needs_pytorch(process):
             options["process"] = self._process_in_all
         return Run(self.denoiser, self._given, **options)
 
@@ -154,13 +156,10 @@ class _Job:
         return part
 
     def joined(self, parts: list[Generation]) -> Generation:
-        def join(*tensors: Tensor) -> Tensor:
-            return torch.cat(trees.same_width(list(tensors)))
-
-        generation = trees.map_tensors(lambda *tensors: join(*tensors).to(self.x.device), *parts)
+        generation = trees.map_tensors(lambda values: values.to(self.x.device), trees.join(*parts))
         generation = generation._replace(nfe=max(part.nfe for part in parts))
         records: list[Any] = [part.record for part in parts]
-        tokens, order, table = trees.map_tensors(join, *((one.tokens, one.order, one.history) for one in records))
+        tokens, order, table = trees.join(*((one.tokens, one.order, one.history) for one in records))
         record: Any = self._whole.result().record
         generation.record = record._replace(
             tokens=tokens,

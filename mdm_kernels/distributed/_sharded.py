@@ -9,14 +9,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, invalid, options, sources
-from mdm_kernels._core.kernels import TOKENS_ONLY, Drawn, Request, Scores
+from mdm_kernels._core.kernels import Request, Scores
 from mdm_kernels._core.keywords import PerRow, take
 from mdm_kernels._core.limits import MAX_VOCABULARY
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.params import for_vocabulary, without_repeats
 from mdm_kernels._core.rng import TOKENS_PER_LEAD, Purpose
 from mdm_kernels._core.runner import KernelRunner, work_device
-from mdm_kernels._ops.sample import rows_in
 from mdm_kernels.backends import _registry
 from mdm_kernels.distributed._ranks import Ranks, describe, digest, require_equal
 
@@ -56,45 +55,34 @@ class _Columns:
             first_token=first if params.gumbel else 0,
         )
         bias = settings.bias if settings.bias is None or settings.bias.shape[-1] == 1 else settings.bias[..., first:end]
-        self._values = values
         self._first = first
-        self._bias = None if bias is None else bias.expand(values.shape)
-        self._keys = settings.keys
-        self._runner = KernelRunner(backend, settings._replace(params=params, bias=bias, check=False), values)
-        self._places = torch.arange(values.shape[:-1].numel(), device=work_device(backend, values.device))
-
-    def draw(self, where: Tensor | None, request: Request = TOKENS_ONLY) -> Drawn:
-        return self._runner.draw(rows_in(self._values, where), self._keys, request)
-
-    def uniforms(self) -> Tensor:
-        return self._runner.uniforms(self._keys, Purpose.INVERSE_CDF, self._places).view(self._values.shape[:-1])
+        self._leading = values.shape[:-1]
+        self.runner = KernelRunner.of(backend, settings._replace(params=params, bias=bias, check=False), values)
 
     def bid(self, where: Tensor | None) -> Tensor:
         """[3, ...]: the fields of `_Bids`."""
-        params = self._runner.params
+        runner = self.runner.only(where)
+        params = runner.params
         if params.gumbel:
-            token = self.draw(where).tokens
-            bonus = -(self._runner.exponentials(self._keys, self._places, token) + params.noise_floor).log()
+            token = runner.draw().tokens
+            bonus = -(runner.exponentials(token) + params.noise_floor).log()
         elif params.temperature == 0:
-            token = self.draw(where).tokens
+            token = runner.draw().tokens
             bonus = torch.zeros_like(token, dtype=torch.float64)
         else:
-            drawn = self.draw(where, Request(Scores.PROCESSED, force_float64=True))
+            drawn = runner.draw(Request(Scores.PROCESSED, force_float64=True))
             token = drawn.tokens
             bonus = -drawn.stats.logprob
-        logit = _at(self._values, token) if self._bias is None else _at(self._values, token) + _at(self._bias, token)
+        logit = _at(runner.rows.values, token)
+        if runner.rows.bias is not None:
+            logit += _at(runner.rows.bias, token)
         logit.masked_fill_(token < 0, -math.inf)
-        failed = token < 0 if where is None else (token < 0) & where.reshape(-1)
-        for places in failed.nonzero()[:, 0].split(16) if failed.any() else ():
-            logit[places[self._are_broken(places)]] = math.nan
-        return torch.stack([(token + self._first).double(), logit, bonus]).view(3, *self._values.shape[:-1])
-
-    def _are_broken(self, places: Tensor) -> Tensor:
-        """A kernel does not say whether a row was empty, or held NaN or +inf."""
-        rows = sources.copy_rows(self._values, places).double()
-        if self._bias is not None:
-            rows += sources.copy_rows(self._bias, places)
-        return ~(sources.with_bans(rows, self._runner.params, places).amax(-1) < math.inf)
+        failed = ((token < 0) & (runner.places >= 0)).nonzero()[:, 0]
+        for places in failed.split(16) if len(failed) else ():
+            # A kernel does not say whether a row was empty, or held NaN or +inf.
+            tops = sources.with_bans(runner.read(places), params, places).amax(-1)
+            logit[places[~(tops < math.inf)]] = math.nan
+        return torch.stack([(token + self._first).double(), logit, bonus]).view(3, *self._leading)
 
 
 def _at(values: Tensor, tokens: Tensor) -> Tensor:
@@ -152,7 +140,7 @@ class _Shard:
             raise ValueError(f"the shards must have 1 to {MAX_VOCABULARY:,} columns in all, got {vocabulary:,}")
         settings = self.settings if self.device == self.logits.device else options.settings_on_host(self.settings)
         if settings.bias is not None:
-            sources.check_bias(settings.bias, vocabulary)
+            sources.checked_bias(settings.bias, vocabulary)
         settings = settings._replace(params=for_vocabulary(settings.params, vocabulary))
         if self._is_empty:
             settings = settings._replace(params=settings.params._replace(allowed=None), bias=None)
@@ -181,15 +169,15 @@ class _Shard:
 
     def invert(self, bids: _Bids, rank: int, valid: Tensor) -> Tensor:
         """The inverse CDF's token in the rows where it falls among this rank's columns, and -1 elsewhere."""
-        columns = _Columns(self.logits, self._first, self.settings)
+        runner = _Columns(self.logits, self._first, self.settings).runner
         levels = bids.levels(self.temperature)
         mass = (levels - levels.amax(0)).exp()
         ends = mass.cumsum(0)
-        target = columns.uniforms() * ends[-1]
+        target = runner.uniforms(Purpose.INVERSE_CDF).view(valid.shape) * ends[-1]
         owner = torch.where(self.temperature == 0, levels.argmax(0), (ends <= target).sum(0))
         mine = valid & (owner == rank)
         u = ((target - ends[rank - 1] if rank else target) / mass[rank]).nan_to_num(0).clamp(0, 1 - 2.0**-53)
-        token = columns.draw(mine, Request(uniforms=u.contiguous())).tokens.view(mine.shape)
+        token = runner.only(mine).draw(Request(uniforms=u.contiguous())).tokens.view(mine.shape)
         return torch.where(mine, token + self._first, -1).double()
 
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.capped_race import capped_race
 from mdm_kernels._core.chances import RemaskName, chances, check_remask
 from mdm_kernels._core.keywords import PerRow
+from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.logits import Logits
 from mdm_kernels._decode.sampler import Query, Sampler
 from mdm_kernels._decode.state import State
+from mdm_kernels._ops.ancestral_step import capped_race
 from mdm_kernels.samplers._grids import Grid, Times, checked_times
 from mdm_kernels.samplers._planned import Planned, levels, shuffled
 from mdm_kernels.samplers._remasking import Chances, Remasking, Transitions, WeightedRemasking
@@ -147,16 +148,13 @@ class _CappedRace(Sampler):
         racing = logits.positions >= 0
         while True:
             chance = state.of_step(table, tick)[:, 1:2].expand_as(racing).flatten()
-            tokens, won = (
-                part.view_as(racing) for part in capped_race(logits.runner, logits.rows(racing), logits.keys, chance)
-            )
+            tokens, won = (part.view_as(racing) for part in capped_race(logits.only(racing), chance))
             logits.reveal(won)
             tick = tick + racing.any(1)
             racing = racing & ~(won | racing & (tokens < 0)).any(1, keepdim=True)
             if not (self.needs_host and racing.any()):
                 break
-            offset = logits.keys.offset  # Each further race has fresh noise.
-            logits.keys = logits.keys._replace(
-                offset=PerRow(offset.values + 1, offset.rows_per_value) if isinstance(offset, PerRow) else offset + 1
-            )
+            seed, offset, ids = logits.runner.keys  # Each further race has fresh noise.
+            offset = offset._replace(values=offset.values + 1) if isinstance(offset, PerRow) else offset + 1
+            logits.runner.keys = RngKeys(seed, offset, ids)
         state.carry = _Race(table, tick * (state.masks_left > 0))

@@ -1,17 +1,20 @@
 """Confidence decoding, as in LLaDA, Fast-dLLM, Dream, MaskGIT, LLaDA2, Mask-Predict and P2."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
 import torch
+from torch import Tensor
 
 from mdm_kernels._core import checks, rules
 from mdm_kernels._core.kernels import Limit
 from mdm_kernels._core.limits import MAX_STEPS
 from mdm_kernels._core.rules import RankName
+from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.logits import Logits
-from mdm_kernels._decode.sampler import Sampler
+from mdm_kernels._decode.sampler import Query, Sampler
 from mdm_kernels._decode.state import State
 from mdm_kernels.samplers._counts import CountsName
 from mdm_kernels.samplers._ranking import Adaptive, Counted, Editing, Ranking
@@ -102,7 +105,9 @@ class Confidence(Sampler):
     def _rule(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _RULE}
 
-    def for_run(self, state: State) -> Sampler:
+    @functools.cached_property
+    def _form(self) -> Sampler:
+        """The sampler that these options stand for."""
         rule = rules.check_rule(**self._rule())
         scores = rules.confidence_kind(self.scores)
         ranking = Ranking(rule, self.steps, self.counts, self.noise, self.anneal, rules.noise_is_on_log(self.rank))
@@ -112,5 +117,11 @@ class Confidence(Sampler):
             return Editing(ranking, self.edit, scores, _EDIT_STEPS if self.edit_steps is None else self.edit_steps)
         return Counted(ranking) if rule.limit == Limit.NONE else Adaptive(ranking)
 
-    def update(self, state: State, logits: Logits) -> None:
-        raise NotImplementedError("the sampler that `for_run` returns takes the steps")
+    def init(self, state: State, blocks: Blocks) -> Any:
+        return self._form.init(state, blocks)
+
+    def query(self, state: State) -> Query:
+        return self._form.query(state)
+
+    def update(self, state: State, logits: Logits) -> Tensor | None:
+        return self._form.update(state, logits)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.entropy_bound import accept_or_renoise
-from mdm_kernels._core.kernels import Request, RowStats, Scores
+from mdm_kernels._core.kernels import Drawn, Request, Scores
 from mdm_kernels._core.limits import MAX_STEPS
-from mdm_kernels._core.near_ties import TOO_CLOSE, draw_settled
-from mdm_kernels._core.uniform import Dice, Noised, PosteriorName, denoise, move_chance
+from mdm_kernels._core.runner import TOO_CLOSE
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.logits import Logits
 from mdm_kernels._decode.sampler import Query, Sampler
 from mdm_kernels._decode.state import State, Timetable
+from mdm_kernels._ops.entropy_bound_step import accept_or_renoise
+from mdm_kernels._ops.uniform_step import Dice, Posterior, PosteriorName
 from mdm_kernels.samplers._grids import Grid, Times, checked_times
 
 
@@ -74,17 +74,16 @@ class UniformNoise(Sampler):
         """Most tokens stay whatever the network says. A block's first step gives each its log-probability."""
         t, done, rate_t, rate_s = state.of_step(state.carry)[..., None].unbind(1)
         coins = state.uniforms(state.window, 3 * state.clock + 1)
-        may_move = coins < move_chance(Noised(state.window, rate_t, rate_s), 0.0, state.mask_id)
+        may_move = coins < Posterior(rate_t, rate_s, state.mask_id).move_chance()
         return Query(state.window.where(may_move | (done == 0), -1), t[:, 0].float(), done[:, 0])
 
     def update(self, state: State, logits: Logits) -> None:
         _check_vocabulary(state, logits)
         positions = logits.positions
-        _, done, rate_t, rate_s = state.of_step(state.carry)[..., None].expand(-1, -1, positions.shape[1]).unbind(1)
+        _, done, rate_t, rate_s = state.of_step(state.carry)[..., None].unbind(1)
         before = state.tokens_at(positions)
-        noised = Noised(before.flatten(), rate_t.flatten(), rate_s.flatten())
-        dice = Dice(*(state.uniforms(positions, 3 * state.clock + number).flatten() for number in (1, 2, 3)))
-        tokens = denoise(logits.runner, logits.source, logits.keys, noised, self.posterior, dice).view_as(before)
+        dice = Dice(*(state.uniforms(positions, 3 * state.clock + number) for number in (1, 2, 3)))
+        tokens = Posterior(rate_t, rate_s, state.mask_id).denoise(logits.runner, before, self.posterior, dice)
         logits.write((done == 0) | (tokens != before), tokens)
 
 
@@ -130,9 +129,7 @@ class EntropyBound(Sampler):
         ends = (is_certain & (argmax == state.carry).all(1)) | (state.block_step + 1 == self.block_steps)
         is_final = ends[:, None].expand_as(positions)
         noise = _uniform_ids(state, positions, state.clock + 1)
-        tokens, _ = accept_or_renoise(
-            logits.runner, logits.rows(~is_final), logits.keys, float(self.entropy_bound), noise
-        )
+        tokens, _ = accept_or_renoise(logits.only(~is_final), float(self.entropy_bound), noise)
         logits.write(is_final, argmax)
         state.write(positions.where(tokens >= 0, -1), tokens)
         state.carry = argmax.masked_fill(is_final, -1)
@@ -142,12 +139,11 @@ class EntropyBound(Sampler):
         """Each position's argmax, and whether each sequence's mean entropy is low enough to stop."""
         shape = logits.positions.shape
 
-        def excess(stats: RowStats) -> Tensor:
-            return stats.entropy.view(shape).nanmean(1) - self.stop_entropy
+        def excess(drawn: Drawn) -> Tensor:
+            return drawn.stats.entropy.view(shape).nanmean(1) - self.stop_entropy
 
-        def is_close(stats: RowStats) -> Tensor:
-            return (excess(stats).abs() < TOO_CLOSE * self.stop_entropy)[:, None].expand(shape).flatten()
+        def is_close(drawn: Drawn) -> Tensor:
+            return (excess(drawn).abs() < TOO_CLOSE * self.stop_entropy)[:, None].expand(shape).flatten()
 
-        request = Request(logits.kind(Scores.FILTERED))
-        stats = draw_settled(logits.runner, logits.source, logits.keys, request, is_close).stats
-        return stats.argmax.nan_to_num(-1).long().view(shape), excess(stats) < 0
+        drawn = logits.runner.draw_settled(Request(logits.kind(Scores.FILTERED)), is_close)
+        return drawn.stats.argmax.nan_to_num(-1).long().view(shape), excess(drawn) < 0

@@ -36,13 +36,12 @@ class Turns:
     def __init__(self, state: State, blocks: Blocks, reveals: Events) -> None:
         self._blocks = blocks
         batch, count = blocks.windows.shape[:2]
-        self._keys = np.sort(self._key_of(reveals))
-        self._keys = self._keys[np.diff(self._keys, prepend=-1) != 0]
+        keys = np.sort(self._key_of(reveals))
+        self._keys = keys[runs(keys)[1] == 0]
         sequences, own_blocks = np.divmod(self._keys >> 32, count)
-        steps = runs(sequences[None])[1][0]
+        steps = runs(sequences)[1]
         last_steps = np.full((batch, count), -1)
-        is_last = np.diff(self._keys >> 32, append=-1) != 0
-        last_steps[sequences[is_last], own_blocks[is_last]] = steps[is_last]
+        last_steps[sequences, own_blocks] = steps  # Of several, the last stays.
         state.timetable = Timetable.of(last_steps)
         self._shape = state.timetable.ends.shape
         self._cells = sequences * self._shape[1] + steps
@@ -53,11 +52,12 @@ class Turns:
 
     def table(self, events: Events) -> Tensor:
         """[B, S, K]: the numbers of each step's events, padded with -1. One between steps goes with the earlier."""
-        cells = self._cells[self._keys.searchsorted(self._key_of(events), side="right") - 1]
-        order = cells.argsort(kind="stable")
-        ranks = runs(cells[order][None])[1][0]
+        keys = self._key_of(events)
+        order = keys.argsort(kind="stable")
+        cells = self._cells[self._keys.searchsorted(keys[order], side="right") - 1]
+        ranks = runs(cells)[1]
         table = np.full((self._shape.numel(), ranks.max(initial=0) + 1), -1)
-        table[cells[order], ranks] = order
+        table[cells, ranks] = order
         return torch.from_numpy(table).unflatten(0, self._shape)
 
 
@@ -102,9 +102,7 @@ class FollowsPlan(Sampler):
             state.remask(state.now(state.carry.remasked))
 
     def upcoming(self, state: State, steps: int) -> Tensor:
-        table = state.carry.positions
-        ahead = state.step[:, None] + torch.arange(steps, device=table.device)
-        return table[state.sequences[:, None], ahead.clamp(max=table.shape[1] - 1)].flatten(1)
+        return state.next_steps(state.carry.positions, steps).flatten(1)
 
 
 class Planned(FollowsPlan):

@@ -144,8 +144,8 @@ class Editing(Adaptive):
     def update(self, state: State, logits: Logits) -> Tensor:
         before = state.tokens_at(logits.positions)
         was_full = state.masks_left == 0
-        known = logits.rows(before != state.mask_id)
-        draws = ranks.confident_draws(logits.runner, known, logits.keys, self._threshold, self._scores).view_as(before)
+        known = logits.only(before != state.mask_id)
+        draws = ranks.confident_draws(known, self._threshold, self._scores).view_as(before)
         edits = (draws >= 0) & (draws != before)
         super().update(state, logits)
         logits.reveal(edits)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from mdm_kernels._core import ranks
 from mdm_kernels._core.devices import CPU
-from mdm_kernels._core.kernels import Request, RowStats
-from mdm_kernels._core.near_ties import draw_settled
+from mdm_kernels._core.kernels import Drawn, Request
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.logits import Logits
 from mdm_kernels._decode.sampler import Query, Sampler
@@ -55,19 +54,19 @@ class Rescoring(Sampler):
         masks = state.masks() >= 0
         noise = scale * ranks.gumbels(state.uniforms(window, state.clock)) if self._ranking.noise else 0.0
 
-        def scores(stats: RowStats) -> Tensor:
-            drawn = stats.logprob.view_as(window)
-            known = self._eta * (remembered if self._remembers else drawn)
-            return drawn.where(masks, known).masked_fill(window < 0, torch.nan)
+        def scores(drawn: Drawn) -> Tensor:
+            fresh = drawn.stats.logprob.view_as(window)
+            known = self._eta * (remembered if self._remembers else fresh)
+            return fresh.where(masks, known).masked_fill(window < 0, torch.nan)
 
-        def is_close(stats: RowStats) -> Tensor:
-            return ranks.may_swap(scores(stats) + noise, scores(stats)).view(-1)
+        def is_close(drawn: Drawn) -> Tensor:
+            own = scores(drawn)
+            return ranks.may_swap(own + noise, own)
 
         request = Request(logits.kind(self._ranking.rule.scores))
-        stats = draw_settled(logits.runner, logits.source, logits.keys, request, is_close).stats
-        stays = ranks.ranking(scores(stats) + noise) < kept
+        stays = ranks.ranking(scores(logits.runner.draw_settled(request, is_close)) + noise) < kept
         if self._remembers:
-            exact = logits.runner.draw(logits.rows(stays), logits.keys, request._replace(force_float64=True))
+            exact = logits.only(stays).draw(request._replace(force_float64=True))
             state.carry = _Carry(table, exact.stats.logprob.view_as(window).where(masks, remembered))
         logits.reveal(masks & stays)
         state.remask(window.masked_fill(stays, -1))

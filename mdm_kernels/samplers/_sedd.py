@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mdm_kernels._core import checks
-from mdm_kernels._core.sedd import PredictorName, reveal_by_score, score_factor
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.logits import Logits
 from mdm_kernels._decode.sampler import Query, Sampler
 from mdm_kernels._decode.state import State
+from mdm_kernels._ops.sedd_step import PredictorName, reveal_by_score, score_factor
 from mdm_kernels.samplers._grids import Grid, Times, checked_times
 
 
@@ -42,17 +42,13 @@ class SEDD(Sampler):
         grid = Grid(state.schedule, blocks, self.steps, self.times)
         step, steps = grid.every_step()
         t = grid.time(step, steps)
-        rate = grid.rate(step, steps)
-        if (rate >= 1).any():
+        if (grid.rate(step, steps) >= 1).any():
             raise ValueError(
                 "SEDD's scores are 0 where the mask rate is 1: pass the model's schedule, such as "
                 "schedule=mdm_kernels.schedules.Linear(1e-3)"
             )
-        if self.predictor == "analytic":
-            fall = rate - grid.rate(step + 1, steps)
-        else:
-            fall = (t - grid.time(step + 1, steps)) * state.schedule.derivative(t)
-        return grid.table(t, score_factor(rate, fall).masked_fill(step + 1 >= steps, torch.inf))
+        factor = score_factor(state.schedule, self.predictor, t, grid.time(step + 1, steps))
+        return grid.table(t, factor.masked_fill(step + 1 >= steps, torch.inf))
 
     def query(self, state: State) -> Query:
         return Query(state.masks(), state.of_step(state.carry)[:, 0].float())
@@ -60,5 +56,5 @@ class SEDD(Sampler):
     def update(self, state: State, logits: Logits) -> None:
         coins = state.uniforms(logits.positions, state.clock)
         factor = state.of_step(state.carry)[:, 1:].expand_as(coins)
-        tokens = reveal_by_score(logits.runner, logits.source, logits.keys, factor.flatten(), coins.flatten())
+        tokens = reveal_by_score(logits.runner, factor.flatten(), coins.flatten())
         logits.reveal(tokens.view_as(coins) >= 0)

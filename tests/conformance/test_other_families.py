@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import mdm_kernels as mk
-from mdm_kernels._core import sedd, uniform
 from mdm_kernels._core.rng import Purpose, RngKeys
+from mdm_kernels._ops import sedd_step, uniform_step
 from mdm_kernels.backends._reference import philox
 from tests.rows import assert_agrees, f64, problem, rng
 from tests.targets import TARGETS
@@ -51,16 +51,18 @@ def duo_follows_float64(target):
     return torch.equal(moved[possible, 0], above[possible])
 
 
-CASES = pytest.mark.parametrize(("follows", "law"), [(sedd_follows_float64, sedd), (duo_follows_float64, uniform)])
+CASES = pytest.mark.parametrize(
+    ("follows", "module"), [(sedd_follows_float64, sedd_step), (duo_follows_float64, uniform_step)]
+)
 
 
 @CASES
-def test_a_coin_within_a_hair_of_its_chance_falls_as_in_float64(target, follows, law):
+def test_a_coin_within_a_hair_of_its_chance_falls_as_in_float64(target, follows, module):
     assert follows(target)
 
 
 @CASES
-def test_it_would_not_without_the_redo(monkeypatch, follows, law):
+def test_it_would_not_without_the_redo(monkeypatch, follows, module):
     pytest.importorskip("mdm_kernels.backends._cpu_native")
-    monkeypatch.setattr(law, "TOO_CLOSE", 0.0)
+    monkeypatch.setattr(module, "TOO_CLOSE", 0.0)
     assert not follows(TARGETS["cpu"])

@@ -22,18 +22,11 @@ def test_each_penalty_counts_its_own_tokens_and_no_padding(sequences):
     assert PENALTY(LOGITS.repeat(len(sequences), 1), at).tolist() == [EXPECTED[n] for n in sequences]
 
 
-def test_applied_keeps_the_tokens_as_they_were_before_the_step():
+def test_the_kernels_record_keeps_the_tokens_as_they_were_before_the_step():
     tokens = TOKENS.clone()
-    source = PENALTY.applied(Rows(LOGITS.expand(14, -1), 2, torch.tensor([6, 7])), tokens, GENERATED)
+    rows = Rows(LOGITS.expand(14, -1), 2, torch.tensor([6, 7]), penalties=PENALTY.for_kernels(tokens, GENERATED))
     tokens.zero_()
-    assert isinstance(source, Rows)
-    assert sources.read(source, torch.arange(2)).tolist() == EXPECTED
-
-
-def test_terms_that_come_out_of_order_keep_that_order():
-    rows = Rows(LOGITS.expand(14, -1), 2, torch.tensor([6, 7]))
-    source = sources.biased(PENALTY.applied(rows, TOKENS, GENERATED), torch.full((2, 7, 1), 8.0))
-    assert (sources.read(source, torch.arange(2)) - 8).tolist() == EXPECTED
+    assert sources.read(rows, torch.arange(2)).tolist() == EXPECTED
 
 
 def test_a_long_sequence_is_not_copied_for_each_row():

@@ -14,8 +14,8 @@ from mdm_kernels.distributed._ranks import describe
 
 PACKAGE = Path(mk.__file__).parent
 #: A layer imports only from those before it.
-LAYERS = ["schedules", "_core", "backends", "_ops", "_constraints", "_decode", "samplers", "_run", "_generate"]
-LAYERS += ["_sample_constrained", "_steer", "_penalty", "_scoring"]
+LAYERS = ["schedules", "_core", "backends", "_ops", "_constraints", "_decode", "samplers", "_run"]
+LAYERS += ["_sample_constrained", "_steer", "_scoring"]
 #: A value other than the default for each keyword. Whoever adds a keyword is sent here by the first test below.
 OTHER_VALUES = {
     "temperature": 0.5,

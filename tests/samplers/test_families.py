@@ -8,8 +8,8 @@ import torch
 
 import mdm_kernels as mk
 from mdm_kernels._core import runner
-from mdm_kernels._core.near_ties import TOO_CLOSE
 from mdm_kernels._core.rng import Purpose, RngKeys, uniform
+from mdm_kernels._core.runner import TOO_CLOSE
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.distributed._batches import _description
 from mdm_kernels.samplers import SEDD, EntropyBound, UniformNoise

@@ -9,8 +9,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import mdm_kernels as mk
-from mdm_kernels._decode import pace
 from mdm_kernels._decode.lookahead import Lookahead
+from mdm_kernels._decode.width import Width
 from tests.rows import rng
 from tests.samplers.test_blocks_and_caches import BlockCausal
 from tests.samplers.test_generate import MASK, Network, WithHead, each_sampler, run
@@ -87,7 +87,7 @@ def test_the_run_is_the_plain_one_and_never_takes_more_calls(name, case):
 def test_that_property_catches_drafts_that_are_kept_unchecked(name, monkeypatch):
     def with_stale_rows(self, chain):
         logits, rows = honest(self, chain)
-        return logits, rows[:, :1].expand_as(rows)
+        return logits, rows[:1].expand_as(rows)
 
     honest = Lookahead._call
     monkeypatch.setattr(Lookahead, "_call", with_stale_rows)
@@ -188,14 +188,14 @@ def test_bad_options_are_named(options, message):
 
 def simulated(seconds, chance, steps=512):
     """The time that "auto" takes for so many steps, as a share of the time without lookahead."""
-    auto, generator = pace.AutoPace(), np.random.default_rng(0)
+    auto, generator = Width("auto"), np.random.default_rng(0)
     total, done, lanes = 0.0, 0, 1
     while done < steps:
         kept = min(lanes - 1, generator.geometric(1 - chance) - 1)
         took = seconds(lanes) * generator.uniform(1, 1.05)
-        width = auto.width
-        auto.record(lanes, 1, took, min(lanes - 1, kept + 1), kept)
-        total, done, lanes = total + took, done + 1 + kept, min(width, auto.width)
+        width = auto.current
+        auto.record(np.array([lanes]), np.array([kept + 1]), took)
+        total, done, lanes = total + took, done + 1 + kept, min(width, auto.current)
     return total / (steps * seconds(1) * 1.025)
 
 

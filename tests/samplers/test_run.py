@@ -116,7 +116,7 @@ def assert_each_is_itself_alone(name, kind, seed):
             seeds = None
             if action == "reseed":
                 seeds = [chance.randrange(2**62) for _ in index]
-                events = zip(run._batch.state.step[index].tolist(), seeds, strict=True)
+                events = zip(run.batch.state.step[index].tolist(), seeds, strict=True)
                 requests = [one._replace(reseeds=(event,)) for one, event in zip(requests, events, strict=True)]
             run.take(index, seeds)
     together = run.finish()

@@ -1,47 +1,48 @@
-"""How wide the next chain is to be."""
+"""How many states of each sequence a model call gets under lookahead."""
+
+import numpy as np
 
 from mdm_kernels._core import checks
+from mdm_kernels._decode.blocks import Array
 
-MOST_LANES = 64
-_AUTO_LANES = 16
+_MOST = 64
+_MOST_FOR_AUTO = 16
 _GAIN_NEEDED = 1.03  # A wider chain must beat a narrower by this much, as times are noisy.
 _RETRY_AFTER = 32  # Calls without a draft, after which one is tried again: they get better as a text fills in.
 
 
-class Pace:
-    """Always the same."""
+class Width:
+    """With "auto" it doubles for as long as that gives more steps in a second. Any choice gives the same tokens."""
 
-    def __init__(self, most: int) -> None:
-        self.most = most
-        self.width = most
-
-    def record(self, lanes: int, sequences: int, seconds: float, tried: int, kept: int) -> None:
-        """A call took so long for that many `lanes` of each of `sequences`. Of `tried` drafts, `kept` were right."""
-
-
-class AutoPace(Pace):
-    """Doubles the width for as long as that gives more steps in a second. Any choice gives the same tokens."""
-
-    def __init__(self) -> None:
-        super().__init__(_AUTO_LANES)
-        self.width = 1
+    def __init__(self, lookahead: object) -> None:
+        self.is_auto = isinstance(lookahead, str)
+        if self.is_auto:
+            checks.one_of("lookahead", lookahead, "auto")
+        self.current = 1 if self.is_auto else checks.integer("lookahead", lookahead, 1, _MOST)
         self._seconds: dict[int, list[float]] = {}  # The latest few, by width.
         self._sequences = 0  # That they were measured with.
-        self._tried = 1.0
-        self._kept = 0.9
+        self._tried = 1.0  # Drafts, with a memory that fades,
+        self._kept = 0.9  # and those of them that were right.
         self._calls_without_drafts = 0
 
-    def record(self, lanes: int, sequences: int, seconds: float, tried: int, kept: int) -> None:
-        self._tried = 0.95 * self._tried + tried if tried else self._tried
-        self._kept = 0.95 * self._kept + kept if tried else self._kept
-        self._calls_without_drafts = 0 if tried else self._calls_without_drafts + 1
+    def record(self, states: Array, steps: Array, seconds: float) -> None:
+        """A call took so long. It had that many `states` of each sequence, which then took that many `steps`."""
+        if not self.is_auto:
+            return
+        self._calls_without_drafts += 1
+        if tried := np.minimum(steps, states - 1).clip(min=0).sum():
+            self._tried = 0.95 * self._tried + tried
+            self._kept = 0.95 * self._kept + (steps - 1).clip(min=0).sum()
+            self._calls_without_drafts = 0
+        sequences = int(np.count_nonzero(states))
         if not 0.7 * self._sequences < sequences <= self._sequences:
             self._sequences = sequences  # The first call, which warms up, or a batch of another size.
             self._seconds.clear()
-            self.width = 1
+            self.current = 1
             return
-        self._seconds[lanes] = [*self._seconds.get(lanes, [])[-2:], seconds]
-        self.width = self._best_width()
+        width = int(states.max())
+        self._seconds[width] = [*self._seconds.get(width, [])[-2:], seconds]
+        self.current = self._best_width()
 
     def _best_width(self) -> int:
         if 1 not in self._seconds:
@@ -54,7 +55,7 @@ class AutoPace(Pace):
         chance = self._kept / self._tried
         best, best_rate = 1, 1 / self._expected_seconds(1)
         width = 2
-        while width <= min(self.most, 2 * max(self._seconds)):
+        while width <= min(_MOST_FOR_AUTO, 2 * max(self._seconds)):
             rate = sum(chance**depth for depth in range(width)) / self._expected_seconds(width)
             if rate > best_rate * _GAIN_NEEDED:
                 best, best_rate = width, rate
@@ -68,10 +69,3 @@ class AutoPace(Pace):
         low, high = sorted(sorted(self._seconds, key=lambda measured: abs(measured - width))[:2])
         slope = max(0.0, (min(self._seconds[high]) - min(self._seconds[low])) / (high - low))
         return max(min(self._seconds[low]), min(self._seconds[high]) + slope * (width - high))
-
-
-def checked_pace(lookahead: object) -> Pace:
-    if isinstance(lookahead, str):
-        checks.one_of("lookahead", lookahead, "auto")
-        return AutoPace()
-    return Pace(checks.integer("lookahead", lookahead, 1, MOST_LANES))
