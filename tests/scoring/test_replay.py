@@ -96,6 +96,25 @@ def test_the_gradient_is_that_of_the_states_which_the_denoiser_saw(kind):
     torch.testing.assert_close(gradient(total, new), gradient(expected, new), atol=1e-3, rtol=1e-5)
 
 
+@pytest.mark.parametrize("guidance", [0.5, -1.0])
+def test_guidance_and_a_bias_are_read_by_the_kernels_with_both_derivatives(guidance, monkeypatch):
+    old, new = Mixer(0), Gathering(1)
+    generation = run(old, X[:1], sampler=mk.FirstHitting(3), temperature=0.8, guidance=guidance, bias=BIAS[:1])
+    expected = 0
+    for step, state in enumerate(old.inputs):
+        conditional, unconditional = new(*state)
+        logits = (conditional + guidance * (conditional - unconditional) + BIAS[0]) / 0.8
+        expected += logits.log_softmax(1).gather(1, generation.tokens.T)[generation.order[0] == step].sum()
+    monkeypatch.setattr("mdm_kernels._core.sources.guided", None)
+    total = replayed(new, generation).sum()
+
+    def derivatives(value):
+        (first,) = torch.autograd.grad(value, new.head, create_graph=True)
+        return value, first, gradient(first.square().sum(), new)
+
+    torch.testing.assert_close(derivatives(total), derivatives(expected))
+
+
 def test_what_is_kept_for_the_backward_pass_is_one_calls():
     model = Mixer()
     generation = run(model)
