@@ -25,5 +25,9 @@ if __name__ == "__main__":
     except ValueError as error:
         print(json.dumps({"error": str(error)}))
     else:
-        edges = [(state, [*row], [*row.values()]) for state, row in index.get_transitions().items()]
-        print(json.dumps({"start": index.get_initial_state(), "finals": [*index.get_final_states()], "edges": edges}))
+        rows = index.get_transitions()
+        # The pattern opens with a line end, and the state after that becomes state 0. Byte 256 ends the text.
+        start = rows[index.get_initial_state()].get(ord("\n"))
+        numbers = {state: number for number, state in enumerate(dict.fromkeys([start, *rows]))}
+        edges = [{byte: numbers.get(target, -1) for byte, target in rows.get(state, {}).items()} for state in numbers]
+        print(json.dumps({"edges": [([*row], [*row.values()]) for row in edges]}))

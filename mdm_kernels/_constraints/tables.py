@@ -108,15 +108,10 @@ def of_regex(pattern: str) -> Table:
             f"cannot compile the regex {pattern[:200]!r}: it is malformed, matches nothing, or has a look-around, a "
             f"backreference or a word boundary ({found['error'][:80]})"
         )
-    numbers = {state: number for number, (state, _, _) in enumerate(found["edges"])}
-    targets = np.full((len(numbers), 257), -1, dtype=np.int32)
-    for state, symbols, following in found["edges"]:
-        targets[numbers[state], symbols] = [numbers.get(target, -1) for target in following]
-    accepting = targets[:, 256] >= 0
-    start = targets[numbers[found["start"]], ord("\n")]
-    shifted = np.vstack([_with_sink(targets)[start], targets])[:, :256]  # A copy of the start becomes state 0.
-    shifted[shifted >= 0] += 1
-    return minimal(Table(shifted, np.append(start >= 0 and accepting[start], accepting), np.arange(256)))
+    targets = np.full((len(found["edges"]), 257), -1, dtype=np.int32)
+    for row, (symbols, following) in zip(targets, found["edges"], strict=True):
+        row[symbols] = following
+    return minimal(Table(targets[:, :256], targets[:, 256] >= 0, np.arange(256)))
 
 
 def over_tokens(table: Table, spellings: Sequence[bytes]) -> Table:

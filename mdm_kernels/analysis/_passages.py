@@ -59,21 +59,17 @@ def derived_seed(seed: int, *labels: object) -> int:
 
 def bounds(model: TextModel, passages: Sequence[Passage], seeds: Sequence[int], **options: Any) -> Iterator[Bound]:
     """One for each passage, as soon as it is known. `options` are those of `elbo`, with `draws` and `batch_size`."""
-    for group in _groups(passages, options["draws"], options["batch_size"]):
-        x = [torch.tensor(given + scored, dtype=torch.int64, device=model.device) for given, scored in passages[group]]
-        where = [[False] * len(given) + [True] * len(scored) for given, scored in passages[group]]
-        with torch.no_grad():
-            found = model.elbo(x, where=where, seed=torch.tensor(seeds[group], device=model.device), **options)
-        yield from map(Bound, found.value.tolist(), found.stderr.tolist())
-
-
-def _groups(passages: Sequence[Passage], draws: int, batch_size: int) -> Iterator[slice]:
-    """Just enough passages to fill a batch. One that scores n tokens has only 2^n - 1 masked copies."""
-    start = 0
-    copies = 0
+    start = copies = 0
     for end, passage in enumerate(passages, 1):
-        copies += min(draws, 2 ** len(passage.scored) - 1)
-        if copies >= batch_size or end == len(passages):
-            yield slice(start, end)
-            start = end
-            copies = 0
+        # Take just enough passages to fill a batch. One that scores n tokens has only 2^n - 1 masked copies.
+        copies += min(options["draws"], 2 ** len(passage.scored) - 1)
+        if copies < options["batch_size"] and end < len(passages):
+            continue
+        group = passages[start:end]
+        x = [torch.tensor(given + scored, dtype=torch.int64, device=model.device) for given, scored in group]
+        where = [[False] * len(given) + [True] * len(scored) for given, scored in group]
+        with torch.no_grad():
+            found = model.elbo(x, where=where, seed=seeds[start:end], **options)
+        yield from map(Bound, found.value.tolist(), found.stderr.tolist())
+        start = end
+        copies = 0

@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mdm_kernels import _files
 from mdm_kernels._extras import require
 from mdm_kernels.analysis._store import Record
@@ -33,19 +35,16 @@ def save(figure: Any, path: str | os.PathLike[str], creator: str = "mdm-kernels"
         figure.savefig(temporary, dpi=120, metadata={"Creator": creator})
 
 
-def with_errors(points: Sequence[Record], name: str) -> tuple[list[float], list[list[float]]]:
+def with_errors(points: Sequence[Record], name: str) -> tuple[Any, Any]:
     """Values, and their distances down and up to the ends of their intervals, as `errorbar` takes them."""
-    value, low, high = (
-        [math.nan if point[name][end] is None else point[name][end] for point in points]
-        for end in ("value", "low", "high")
-    )
-    return value, [[a - b for a, b in zip(*pair, strict=True)] for pair in ((value, low), (high, value))]
+    value, low, high = np.array([[point[name][end] for point in points] for end in ("value", "low", "high")], float)
+    return value, [value - low, high - value]
 
 
-def plain_log_axis(axes: Any, which: str) -> None:
+def _plain_log_axis(axis: Any) -> None:
     """A logarithmic axis with ordinary numbers at 1, 2 and 5, or closer if it spans less than a decade."""
-    ticker, axis = require("matplotlib.ticker", "analysis"), getattr(axes, f"{which}axis")
-    getattr(axes, f"set_{which}scale")("log")
+    ticker = require("matplotlib.ticker", "analysis")
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
     low, high = axis.get_view_interval()
     spaced = ticker.LogLocator(subs=(1, 2, 5) if high < 3000 * low else (1,))
     axis.set_major_locator(spaced if high > 8 * low else ticker.MaxNLocator(6))
@@ -62,8 +61,8 @@ def trade_off(curves: Mapping[str, Curve], variable: str, title: str) -> Any:
         (perplexity, down_up), (entropy, left_right) = (with_errors(curve.points, name) for name in LABELS)
         right.errorbar(entropy, perplexity, down_up, left_right, elinewidth=0.6, **_style(number, curve))
     right.set(xlabel=LABELS["entropy"], ylabel=LABELS["perplexity"])
-    plain_log_axis(left, "y")
-    plain_log_axis(right, "y")
+    _plain_log_axis(left.yaxis)
+    _plain_log_axis(right.yaxis)
     return _captioned(figure, curves, title)
 
 
@@ -79,7 +78,7 @@ def _draw(axes: Any, curves: Mapping[str, Curve], variable: str, measure: str) -
         axes.errorbar(curve.xs, *with_errors(curve.points, measure), capsize=2, **_style(number, curve))
     axes.set(xlabel=variable, ylabel=LABELS.get(measure, "kl (nats a sequence)"))
     if variable in ("steps", "model calls"):
-        plain_log_axis(axes, "x")
+        _plain_log_axis(axes.xaxis)
     if variable == "steps":
         steps = sorted({x for curve in curves.values() for x in curve.xs})
         axes.set_xticks(steps[:: math.ceil(len(steps) / 5)])

@@ -49,10 +49,7 @@ class Store:
                 is_whole = False
             if not is_whole:
                 raise self.refusal(f'or its journal is damaged, or it does not hold results of the format "{kind}"')
-
-    @property
-    def is_from_version_1(self) -> bool:
-        return FROM_VERSION_1 in self.settings
+        self.is_from_version_1 = FROM_VERSION_1 in self.settings
 
     def require(self, settings: Record) -> None:
         """Refuse stored results that were made with other settings."""
@@ -72,7 +69,7 @@ class Store:
 
     @contextlib.contextmanager
     def recording(self, contents: Callable[[], Record]) -> Iterator[None]:
-        """Within this, `add` saves. `contents` gives the file but for its head: after the first entry, and last."""
+        """Within this, `append` saves. `contents` gives the file but for its head: after the first entry, and last."""
         self._contents = contents
         try:
             yield
@@ -80,16 +77,16 @@ class Store:
             if self._has_unsaved:
                 self.save()
 
-    def add(self, entry: Any) -> None:
+    def append(self, entry: Any) -> None:
         """It is on disk when this returns."""
         self.entries.append(entry)
         self._has_unsaved = True
         if self._is_journaling:
-            self._append(entry)
+            self._log(entry)
         elif not _files.is_stream(self.path):  # A pipe can be written only once.
             self.save()
             self._journal.touch(self.path.stat().st_mode | 0o600)  # As private as the file.
-            self._append(_journal_head(self.path.read_bytes()))
+            self._log(_journal_head(self.path.read_bytes()))
             self._is_journaling = True
             self._has_unsaved = True
 
@@ -101,7 +98,7 @@ class Store:
         if self._journal.exists():
             self._journal.unlink()
 
-    def _append(self, line: Any) -> None:
+    def _log(self, line: Any) -> None:
         with _files.naming(self._journal), self._journal.open("a") as journal:
             journal.write(json.dumps(line, allow_nan=False) + "\n")
             journal.flush()

@@ -51,18 +51,18 @@ def summary(samples: Sequence[Record]) -> Record:
     return {"count": len(samples), **intervals, "model_calls": sum(column("model_calls")) / len(samples)}
 
 
-class Sweep:
+class Sweep(Store):
     """`settings` are what all samples in the file share, and a point's `key` is what sets its samples apart."""
 
     def __init__(self, path: Path, settings: Record, *, overwrite: bool = False) -> None:
-        self.store = Store(path, "mdm-kernels sweep", "points", _is_batch, overwrite=overwrite)
-        self.store.require(settings)
+        super().__init__(path, "mdm-kernels sweep", "points", _is_batch, overwrite=overwrite)
+        self.require(settings)
         self._points: list[tuple[Record, list[Record]]] = []
         moved = {}
-        if self.store.is_from_version_1:  # Its points had to share their sampler, which was among the settings.
-            for name in sorted(self.store.settings.keys() - {*settings, FROM_VERSION_1}):
-                moved[name] = self.store.settings.pop(name)
-        for batch in self.store.entries:
+        if self.is_from_version_1:  # Its points had to share their sampler, which was among the settings.
+            for name in sorted(self.settings.keys() - {*settings, FROM_VERSION_1}):
+                moved[name] = self.settings.pop(name)
+        for batch in self.entries:
             self._extend(batch["key"] | moved, batch["samples"])
 
     @property
@@ -79,13 +79,13 @@ class Sweep:
 
     def journaling(self) -> contextlib.AbstractContextManager[None]:
         """Within this, samples are on disk when `add` returns."""
-        return self.store.recording(lambda: {"points": self.points})
+        return self.recording(lambda: {"points": self.points})
 
     def add(self, key: Record, samples: list[Record]) -> None:
         if not self.samples(key):
             summary(samples)  # Refuses a point with nothing to score, which could never be saved.
         self._extend(key, samples)
-        self.store.add({"key": key, "samples": samples})
+        self.append({"key": key, "samples": samples})
 
     def _extend(self, key: Record, samples: list[Record]) -> None:
         if known := self.samples(key):

@@ -15,7 +15,7 @@ from rich.text import Text
 from mdm_kernels import _files, generate
 from mdm_kernels._extras import require
 from mdm_kernels.analysis import Scorer, _plots, _sweep
-from mdm_kernels.analysis._store import Record, Store
+from mdm_kernels.analysis._store import Record
 from mdm_kernels.analysis._sweep import Sweep
 from mdm_kernels.analysis._text_quality import PAPER_SCORER
 from mdm_kernels.cli import _model_flags, _points, _prompts, _sampling, _values
@@ -26,7 +26,7 @@ from mdm_kernels.models._training_state import flag
 from mdm_kernels.testing import MarkovChain, why_no_kl
 
 #: Draws and measures the samples of one point that have the given numbers and seeds.
-Sampling = Callable[[range, torch.Tensor], list[Record]]
+Sampling = Callable[[range, list[int]], list[Record]]
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_SAMPLES = 2**22  # Every sample stays in memory.
@@ -82,8 +82,8 @@ def run(args: argparse.Namespace) -> None:
     with _files.exclusive(args.out, "--out"), _files.exclusive(plot, "--plot"):
         subject = _Oracle(args) if args.oracle else _Model(args)
         sweep = Sweep(args.out, subject.settings, overwrite=args.overwrite)
-        if not sweep.store.is_from_version_1:
-            sweep.store.require(subject.identity)
+        if not sweep.is_from_version_1:
+            sweep.require(subject.identity)
         added = _fill(args, subject, sweep, points)
         results = sweep.points
         _print_table(results)
@@ -110,7 +110,7 @@ class _Model:
     def sampling(self, point: Point) -> Sampling:
         model, options = _sampling.configured(point.args, self._model)
 
-        def draw(indices: range, seeds: torch.Tensor) -> list[Record]:
+        def draw(indices: range, seeds: list[int]) -> list[Record]:
             numbers = [index % len(self._starts) for index in indices]
             result = model.generate([self._starts[number] for number in numbers], seed=seeds, **options)
             prompts = [before_gap(self.settings["prompts"][number]) for number in numbers]
@@ -119,14 +119,14 @@ class _Model:
 
         return draw
 
-    def load_scorer(self, store: Store) -> None:
+    def load_scorer(self, sweep: Sweep) -> None:
         """Before samples are added. Results can be shown without the scorer."""
         args = self._args
         self._scorer = Scorer.from_pretrained(
             args.scorer, revision=args.scorer_revision, device=args.device, trust_remote_code=args.trust_remote_code
         )
-        if not store.is_from_version_1:
-            store.require({"scorer_checksum": _model_flags.checksum(self._scorer.model)})
+        if not sweep.is_from_version_1:
+            sweep.require({"scorer_checksum": _model_flags.checksum(self._scorer.model)})
 
 
 class _Oracle:
@@ -148,8 +148,8 @@ class _Oracle:
         options["scores"] = "processed"
         chain = MarkovChain.counting()
 
-        def draw(indices: range, seeds: torch.Tensor) -> list[Record]:
-            x = seeds.new_full((len(indices), self._length), chain.mask_id)
+        def draw(indices: range, seeds: list[int]) -> list[Record]:
+            x = torch.full((len(indices), self._length), chain.mask_id, device=point.args.device)
             result = generate(chain, x, mask_id=chain.mask_id, seed=seeds, **options)
             terms = result.logprobs.sum(1) - chain.log_prob(result.tokens)
             columns = zip(terms.round(decimals=9).tolist(), _sweep.model_calls(result), strict=True)
@@ -162,8 +162,8 @@ def _fill(args: argparse.Namespace, subject: _Model | _Oracle, sweep: Sweep, poi
     """Draw the samples that `sweep` lacks, and return their number. All points are checked first."""
 
     def samples(draw: Sampling, indices: range) -> list[Record]:
-        seeds = _sampling.sample_seeds(args.seed, indices, args.device)
-        return [{"seed": seed, **record} for seed, record in zip(seeds.tolist(), draw(indices, seeds), strict=True)]
+        seeds = [_sampling.sample_seed(args.seed, index) for index in indices]
+        return [{"seed": seed, **record} for seed, record in zip(seeds, draw(indices, seeds), strict=True)]
 
     work: list[tuple[Record, Sampling]] = []
     for point in points:
@@ -172,10 +172,10 @@ def _fill(args: argparse.Namespace, subject: _Model | _Oracle, sweep: Sweep, poi
             work.append((key, subject.sampling(point)))
             _sampling.warn_if_inexact(point.args)
     if work and isinstance(subject, _Model):
-        subject.load_scorer(sweep.store)
+        subject.load_scorer(sweep)
     for key, draw in work:
-        if sweep.store.is_from_version_1 and sweep.samples(key):
-            sweep.store.require_repeat(sweep.samples(key)[0]["loss"], samples(draw, range(1))[0]["loss"])
+        if sweep.is_from_version_1 and sweep.samples(key):
+            sweep.require_repeat(sweep.samples(key)[0]["loss"], samples(draw, range(1))[0]["loss"])
     total = sum(args.samples - len(sweep.samples(key)) for key, _ in work)
     with sweep.journaling(), progress_bar(total, 0, "sample", args.quiet) as bar:
         for key, draw in work:

@@ -8,9 +8,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any, get_args
 
-import torch
-from torch import Tensor
-
 import mdm_kernels as mk
 from mdm_kernels import models, schedules
 from mdm_kernels._core.rules import RankName
@@ -156,10 +153,6 @@ def backend_name(args: argparse.Namespace) -> str:
 def sample_seed(seed: int, index: int) -> int:
     """The seed of a run's sample number `index`. Given as --seed, it makes that sample the first."""
     return (seed + index * _SEED_STRIDE) % 2**63
-
-
-def sample_seeds(seed: int, indices: range, device: torch.device) -> Tensor:
-    return torch.tensor([sample_seed(seed, index) for index in indices], device=device)
 
 
 def _sampler(args: argparse.Namespace, defaults: Mapping[str, Any], last: tuple[int, ...]) -> Any:

@@ -5,15 +5,14 @@ import hashlib
 import json
 import math
 import os
+import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from mdm_kernels import _files
-from mdm_kernels.analysis import _passages, _store
-from mdm_kernels.analysis._passages import Bound
-from mdm_kernels.analysis._store import Record, Store
-from mdm_kernels.cli import _fasta, _model_flags, _text_files, _values
+from mdm_kernels.analysis import _passages
+from mdm_kernels.analysis._store import Record, Store, are_numbers
+from mdm_kernels.cli import _model_flags, _text_files, _values
 from mdm_kernels.cli._live_text import progress_bar
 from mdm_kernels.cli._score_jobs import Answers, Fasta, Job, Text
 from mdm_kernels.models import TextModel
@@ -22,6 +21,8 @@ from mdm_kernels.models._training_state import flag
 _JOBS: dict[str, type[Job]] = {"text": Text, "fasta": Fasta, "answers": Answers}
 #: The flags that a bound depends on, apart from the model's.
 _SETTINGS = ("draws", "guidance", "seed", "length", "context", "separator")
+#: A header and then a line of letters alone, which a text that opens with a quotation does not have.
+_FASTA_OPENING = r"\s*>.*\n\s*[A-Za-z*.-]+ *(\n|$)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,19 +59,20 @@ def run(args: argparse.Namespace) -> None:
     text = _text_files.read([args.file], args.encoding)
     kind = _format(args, text)
     with _files.exclusive(out, "--out"):
-        store = Store(out, "mdm-kernels scores", "bounds", _is_bound, overwrite=args.overwrite)
+        store = Store(
+            out,
+            "mdm-kernels scores",
+            "bounds",
+            lambda bound: are_numbers(bound, ("nats", "stderr")),
+            overwrite=args.overwrite,
+        )
         if store.is_from_version_1 and kind != "answers" and args.format != "fasta":
             print(
                 "These results are of the text and a line end after it. --overwrite leaves that out.", file=sys.stderr
             )
             kind, text = "text", f"{text}\n"
         model = _model_flags.load(args)
-        job = _JOBS[kind](args, model, text)
-        _score(args, job, store, _new_bounds(args, model, job, store))
-
-
-def _is_bound(entry: Record) -> bool:
-    return _store.are_numbers(entry, ("nats", "stderr"))
+        _score(args, model, _JOBS[kind](args, model, text), store)
 
 
 def _format(args: argparse.Namespace, text: str) -> str:
@@ -79,7 +81,7 @@ def _format(args: argparse.Namespace, text: str) -> str:
         chosen = args.format
     elif name.endswith((".jsonl", ".ndjson", ".json")) or text.lstrip().startswith("{"):
         chosen = "answers"
-    elif name.endswith(_fasta.SUFFIXES) or _fasta.OPENING.match(text):
+    elif name.endswith((".fasta", ".fa", ".faa", ".fna")) or re.match(_FASTA_OPENING, text):
         chosen = "fasta"
     else:
         chosen = "text"
@@ -89,8 +91,8 @@ def _format(args: argparse.Namespace, text: str) -> str:
     return chosen
 
 
-def _new_bounds(args: argparse.Namespace, model: TextModel, job: Job, store: Store) -> Iterator[Bound]:
-    """Those that `store` lacks. It is refused at once if its own were computed in another way."""
+def _score(args: argparse.Namespace, model: TextModel, job: Job, store: Store) -> None:
+    """Add the bounds that `store` lacks. It is refused at once if its own were computed in another way."""
     passages = [passage for item in job.items for passage in item.passages]
     seeds = [seed for item in job.items for seed in item.seeds]
     text_digest = hashlib.sha256(json.dumps([passages, seeds]).encode()).hexdigest()[:16]
@@ -101,27 +103,23 @@ def _new_bounds(args: argparse.Namespace, model: TextModel, job: Job, store: Sto
         store.require(_model_flags.identity(model))
     elif 0 < done < len(passages):
         store.require_repeat(store.entries[0]["nats"], next(_passages.bounds(model, passages, seeds, **options)).nats)
-    return _passages.bounds(model, passages[done:], seeds[done:], **options)
-
-
-def _score(args: argparse.Namespace, job: Job, store: Store, new_bounds: Iterator[Bound]) -> None:
+    new_bounds = _passages.bounds(model, passages[done:], seeds[done:], **options)
     results: list[Record] = []
 
     def contents() -> Record:
         totals = job.totals(results) if results else {}
         return {"complete": len(results) == len(job.items), **totals, "bounds": store.entries}
 
-    total = sum(len(item.passages) for item in job.items)
     end = 0
     try:
-        with store.recording(contents), progress_bar(total, len(store.entries), "passage", args.quiet) as bar:
+        with store.recording(contents), progress_bar(len(passages), done, "passage", args.quiet) as bar:
             for item in job.items:
                 start, end = end, end + len(item.passages)
                 while len(store.entries) < end:
                     bound = next(new_bounds)
                     if not all(map(math.isfinite, bound)):
                         raise ValueError(f"{item.place}: the bound is {bound.nats} in {args.dtype}")
-                    store.add(bound._asdict())
+                    store.append(bound._asdict())
                     bar.update()
                 results.append(job.result(item, store.entries[start:end]))
                 for line in job.lines(results[-1]):

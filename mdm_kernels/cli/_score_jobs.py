@@ -13,8 +13,7 @@ from typing import NamedTuple
 from mdm_kernels.analysis import _passages
 from mdm_kernels.analysis._passages import Passage
 from mdm_kernels.analysis._store import Record
-from mdm_kernels.cli import _fasta, _questions, _text_files, printable
-from mdm_kernels.cli._live_text import harmless
+from mdm_kernels.cli import _score_formats, _text_files, printable
 from mdm_kernels.cli._text_files import located
 from mdm_kernels.models import TextModel, _codecs
 
@@ -78,7 +77,7 @@ class Fasta(Text):
         is_protein = _codecs.is_for_proteins(model.tokenizer)
         self._bytes = 0
         self.items = []
-        for number, header, sequence in _fasta.read(text, name):
+        for number, header, sequence in _score_formats.fasta(text, name):
             if is_protein:  # Lower case only marks a region, and a last * is the stop codon.
                 sequence = sequence.upper().removesuffix("*")
             place = f"{name}, line {number}"
@@ -101,10 +100,11 @@ class Answers:
         name = _text_files.name_of(args.file)
         self._unit = "nats_per_token" if args.per_token else "nats"
         self.items = []
+        joined = []
         for number, line in _text_files.lines(text):
             place = f"{name}, line {number}"
             with located(place):
-                question = _questions.parsed(line)
+                question = _score_formats.question(line)
             prompt, answers = question["prompt"], question["answers"]
             separator = args.separator if prompt and args.separator else ""
             passages = []
@@ -114,10 +114,12 @@ class Answers:
             # Answers of one length get the same masks, so equal answers tie.
             seed = _passages.derived_seed(args.seed, prompt, sorted(answers))
             self.items.append(Item(place, {"line": number, **question}, passages, [seed] * len(answers)))
-        joined = [item.place for item in self.items if _runs_together(item.about)]
+            # A prompt with no space at all is a protein, say, or Chinese.
+            if " " in prompt and not prompt[-1].isspace() and any(answer[0].isalnum() for answer in answers):
+                joined.append(printable(place))
         if joined and args.separator is None:
             warning = f"{joined[0]}: no space parts the prompt from an answer; --separator ' ' adds one"
-            print(f"mdm-kernels: warning: {harmless(warning)}", file=sys.stderr)
+            print(f"mdm-kernels: warning: {warning}", file=sys.stderr)
 
     def result(self, item: Item, bounds: list[Record]) -> Record:
         answers = [
@@ -188,12 +190,6 @@ def _scorable(model: TextModel, ids: list[int]) -> list[int]:
         spelling = model.decode([min(never)])
         raise ValueError(f"the tokenizer reads a part of it as {spelling!r}, which {model.name} never writes")
     return ids
-
-
-def _runs_together(question: Record) -> bool:
-    """A prompt with no space at all is a protein, say, or Chinese."""
-    is_open = " " in question["prompt"] and not question["prompt"][-1].isspace()
-    return is_open and any(answer[0].isalnum() for answer in question["answers"])
 
 
 def _measured(passages: list[Passage], bounds: list[Record]) -> Record:

@@ -1,11 +1,13 @@
 """A model for lm-evaluation-harness. Importing this registers it as "mdm"; running it gives the harness's command."""
 
 import collections
+import copy
 import dataclasses
 import json
 import math
 import os
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -84,7 +86,11 @@ class MaskedDiffusionLM(LM):
     ) -> None:
         super().__init__()
         self._seed = checks.integer("seed", seed, 0)
-        self._batch_size = _batch_size(batch_size, max_batch_size)
+        if str(batch_size).startswith("auto"):
+            batch_size = min(_DEFAULT_BATCH_SIZE, max_batch_size or _DEFAULT_BATCH_SIZE)
+        self._batch_size = checks.integer(
+            "batch_size", int(batch_size) if str(batch_size).isdecimal() else batch_size, 1
+        )
         self._max_gen_toks = checks.integer("max_gen_toks", max_gen_toks, 1)
         self._stop_strings = _gaps.checked_stop_strings(stop_strings)
         guidance = checks.number("guidance", guidance, -1)
@@ -95,6 +101,8 @@ class MaskedDiffusionLM(LM):
         }
         self.model = model = _loaded(pretrained, {name: value for name, value in loading.items() if value is not None})
         self._device = model.device
+        self._unlimited = copy.copy(model)  # A conversation that is too long is cut here, and must not be refused.
+        self._unlimited.max_length = sys.maxsize
         start_id = getattr(model.denoiser, "start_id", None)  # A masked LM adds its own, and an MDM has none.
         self._start = [] if start_id is None else [start_id]
         self._adds_start = bool(add_bos_token and self._start)
@@ -186,7 +194,7 @@ class MaskedDiffusionLM(LM):
             return [], context
         messages = json.loads(context.removeprefix(_CONVERSATION))
         opening = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
-        return self.model.chat_prompt(messages, 1)[:-1].tolist(), opening
+        return self._unlimited.chat_prompt(messages, 1)[:-1].tolist(), opening
 
     def _passage(self, context: str, continuation: str) -> Passage:
         conversation, prompt = self._split(context)
@@ -220,10 +228,9 @@ class MaskedDiffusionLM(LM):
 
     def _decoded(self, prompts: list[_Prompt], **options: Any) -> list[list[int]]:
         """The new ids of each prompt."""
-        device = self.model.device
         masked = [[*prompt.ids, *[self.model.mask_id] * prompt.length] for prompt in prompts]
-        x = [torch.tensor(ids, dtype=torch.int64, device=device) for ids in masked]
-        seeds = torch.tensor([prompt.seed for prompt in prompts], device=device)
+        x = [torch.tensor(ids, dtype=torch.int64, device=self.device) for ids in masked]
+        seeds = [prompt.seed for prompt in prompts]
         rows = self.model.generate(x, seed=seeds, **self._decoding, **options).tokens.tolist()
         return [row[len(prompt.ids) :][: prompt.length] for row, prompt in zip(rows, prompts, strict=True)]
 
@@ -241,8 +248,11 @@ class MaskedDiffusionLM(LM):
     def _reply(self, context: str, ids: list[int], until: list[str]) -> str:
         """The model was not given the spaces at the end of the context, so it writes them again."""
         prompt = self._split(context)[1]
+        # After a line end, SentencePiece must keep a first space, which is indentation.
+        stem = _gaps.before_gap(prompt) if prompt[-1:].isspace() else ""
+        text = self.model.decode(self.model.encode(stem) + ids, prompt=stem).removeprefix(stem)
         spaces = len(prompt) - len(_gaps.before_gap(prompt))
-        return _gaps.before_stop(re.sub(f"^ {{0,{spaces}}}", "", self.model.decode(ids, prompt="")), until)
+        return _gaps.before_stop(re.sub(f"^ {{0,{spaces}}}", "", text), until)
 
     def _token_of(self, text: str) -> list[int]:
         """The one id that spells `text`, if there is one."""
@@ -251,12 +261,6 @@ class MaskedDiffusionLM(LM):
         except ValueError:  # A protein model, say, cannot spell it at all.
             return []
         return ids if len(ids) == 1 and self.model.decode(ids) == text else []
-
-
-def _batch_size(size: int | str, most: int | None) -> int:
-    if str(size).startswith("auto"):
-        size = min(_DEFAULT_BATCH_SIZE, most or _DEFAULT_BATCH_SIZE)
-    return checks.integer("batch_size", int(size) if str(size).isdecimal() else size, 1)
 
 
 def _loaded(pretrained: Any, options: dict[str, Any]) -> TextModel:

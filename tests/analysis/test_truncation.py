@@ -90,7 +90,7 @@ def test_any_row_gives_a_law_that_favours_likely_tokens(logits):
 
 
 def test_batches_of_any_shape_are_their_rows(monkeypatch):
-    monkeypatch.setattr("mdm_kernels.analysis._truncation._CHUNK_ELEMENTS", 20)
+    monkeypatch.setattr("mdm_kernels.analysis._closed_forms._CHUNK_ELEMENTS", 20)
     probs = torch.rand(5, 3, 2, generator=rng()).bfloat16().permute(2, 1, 0)
     together, effects = truncated_gumbel_probs(probs, torch.bfloat16), cap_effect(probs, 100, cap=5)
     for index in itertools.product(range(2), range(3)):

@@ -152,7 +152,7 @@ def test_what_could_never_work_is_refused_before_a_message_is_read(capsys, folde
 def test_on_a_terminal_a_reply_fills_in_ctrl_c_stops_it_and_ctrl_d_leaves(folder):
     termios = pytest.importorskip("termios")
     controller, terminal = os.openpty()
-    words = ["chat", "--model", str(folder), "--length", "64", "--pace", "60", "--allow", str(ESCAPE)]
+    words = ["chat", "--model", str(folder), "--length", "200", "--pace", "60", "--allow", str(ESCAPE)]
     script = (
         "import fcntl, signal, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -174,7 +174,7 @@ def test_on_a_terminal_a_reply_fills_in_ctrl_c_stops_it_and_ctrl_d_leaves(folder
     try:
         read_until(rb"leaves.*> ")
         os.write(controller, b"Hi\n")
-        frames = read_until(rb"\\x1b.*of 64 tokens.*of 64 tokens")
+        frames = read_until(rb"\\x1b.*of 200 tokens.*of 200 tokens")
         assert "░░".encode() in frames
         assert b"\x1b" not in re.sub(rb"\x1b\[(1A|2K|\?25l|\?2004l)", b"", frames.partition(b"Hi")[2])
         os.write(controller, b"\x03")

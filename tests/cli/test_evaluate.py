@@ -123,15 +123,15 @@ main(sys.argv[1:])
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 @pytest.mark.slow
-def test_sigkill_loses_no_batch_and_leaves_no_claim_or_litter(capsys, words, out, figures):
-    words += ["--samples", 9, "--batch-size", 1]
+def test_sigkill_loses_no_batch_and_leaves_no_claim_or_litter(capsys, out, figures):
+    words = ["evaluate", "--oracle", "--length", 6, "--steps", 2, "--samples", 9, "--batch-size", 1, "--out", out]
     killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_SEVEN, *map(str, words)], cwd=ROOT, capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert "2 new samples" in command(capsys, *words)[2]
     assert os.listdir(out.parent) == [out.name]
-    resumed = texts(out)
+    resumed = points(out)
     command(capsys, *words, "--overwrite")
-    assert texts(out) == resumed
+    assert points(out) == resumed
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs flock")

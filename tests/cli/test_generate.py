@@ -218,7 +218,7 @@ def frames_on_a_terminal(monkeypatch):
         screen.isatty = lambda: True
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", screen)
-            patch.setattr("mdm_kernels.cli._display._FRAME_SECONDS", 0)
+            patch.setattr("mdm_kernels.cli._session._FRAME_SECONDS", 0)
             for name, value in {"TERM": "xterm", "COLUMNS": columns, "LINES": lines}.items():
                 patch.setenv(name, str(value))
             assert main(["generate", *words, "--pace", "0", "--seed", "0"]) == 0

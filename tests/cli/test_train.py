@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from mdm_kernels import _files
+from mdm_kernels.cli import main
 from mdm_kernels.models import _training_state, load
 from tests.models.samples import ROOT, command, copy_of_tiny, refusal
 
@@ -29,10 +31,12 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+TEXT = "".join(random.Random(0).choices(["red fox runs far away\n", "blue café opens at noon\n"], k=400)).encode()
+
+
 @pytest.fixture
 def text(tmp_path):
-    lines = random.Random(0).choices(["red fox runs far away\n", "blue café opens at noon\n"], k=400)
-    (tmp_path / "text.txt").write_bytes("".join(lines).encode())
+    (tmp_path / "text.txt").write_bytes(TEXT)
     return tmp_path / "text.txt"
 
 
@@ -246,12 +250,23 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_all_that_is_restored_is_checked(tmp_path, text, capsys, damage):
-    """A fused optimizer writes past the end of a moment that is too short."""
-    words, state = train(text, tmp_path / "run", "--steps", 4, "--save-every", 2), tmp_path / "run" / STATE
+HALF_WAY = ["--steps", 4, "--save-every", 2]
+
+
+@pytest.fixture(scope="module")
+def stopped_half_way(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    (folder / "text.txt").write_bytes(TEXT)
     with mock.patch("mdm_kernels.models._training.Training.validation_bound", side_effect=[5.0, KeyboardInterrupt]):
-        assert command(capsys, *words)[0] == 130
+        assert main(list(map(str, train(folder / "text.txt", folder / "run", *HALF_WAY)))) == 130
+    return folder / "run"
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_all_that_is_restored_is_checked(tmp_path, text, stopped_half_way, capsys, damage):
+    """A fused optimizer writes past the end of a moment that is too short."""
+    words, state = train(text, tmp_path / "run", *HALF_WAY), tmp_path / "run" / STATE
+    shutil.copytree(stopped_half_way, tmp_path / "run")
     tensors = {key: value.clone() for key, value in load_file(state).items()}
     with safe_open(state, "pt") as opened:
         record = json.loads(opened.metadata()["record"])

@@ -10,26 +10,34 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from mdm_kernels.cli import main
 from mdm_kernels.models import MDM, MDMConfig, _checkpoint, load
 from mdm_kernels.models._training import Training
 from tests.cli.test_train import STATE, contents, train
 from tests.models.samples import command, copy_of_tiny, needs_hub_model, refusal
 
 WORDS = ["red", "fox", "runs", "far", "away", "blue", "café", "opens", "at", "noon", "\n", "\n\n", "?"]
+TEXT = "".join(random.Random(0).choices(["red fox runs far away\n", "blue café opens at noon\n\n"], k=400)).encode()
 
 
 @pytest.fixture
 def text(tmp_path):
-    lines = random.Random(0).choices(["red fox runs far away\n", "blue café opens at noon\n\n"], k=400)
-    (tmp_path / "text.txt").write_bytes("".join(lines).encode())
+    (tmp_path / "text.txt").write_bytes(TEXT)
     return tmp_path / "text.txt"
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    (folder / "text.txt").write_bytes(TEXT)
+    assert main(list(map(str, train(folder / "text.txt", folder / "run", "--steps", 30, "--dropout", 0.1)))) == 0
+    return folder / "run"
+
+
 @pytest.fixture
-def base(tmp_path, text, capsys):
+def base(tmp_path, trained):
     """A checkpoint from `train`, with pieces."""
-    assert command(capsys, *train(text, tmp_path / "base", "--steps", 30, "--dropout", 0.1))[0] == 0
-    return tmp_path / "base"
+    return shutil.copytree(trained, tmp_path / "base")
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import torch
 import mdm_kernels as mk
 from tests.models import families
 from tests.models.samples import TINY
+from tests.models.test_gaps import PIECES, sentence_piece  # noqa: F401
 
 lm_eval = pytest.importorskip("lm_eval")
 TaskManager = pytest.importorskip("lm_eval.tasks").TaskManager
@@ -205,6 +206,21 @@ def test_a_message_that_spells_a_special_token_stays_text_and_a_reply_can_be_ope
     given = chatting.chat_prompt(messages, 1)[:-1].tolist() + chatting.encode("So")
     assert given.count(families.END) == 1
     assert lm.loglikelihood(requests((context, " a")))[0][0] == exact_bound(chatting, given, chatting.encode(" a"))
+
+
+def test_a_conversation_that_is_longer_than_the_model_loses_its_start(chatting):
+    lm = MaskedDiffusionLM(chatting)
+    context = lm.apply_chat_template([{"role": "user", "content": "a" * 300}])
+    given = chatting.chat_prompt([{"role": "user", "content": "a"}], 1)[:-1].tolist()[6:]
+    given = chatting.encode("a" * (255 - len(given))) + given
+    with pytest.warns(UserWarning, match="lose their start"):
+        assert lm.loglikelihood(requests((context, "b")))[0][0] == exact_bound(chatting, given, chatting.encode("b"))
+
+
+@pytest.mark.parametrize(("context", "reply"), [("a\n", " a a"), ("a ", "a a"), ("a", "a a")])
+def test_sentence_piece_keeps_a_replys_indentation(sentence_piece, context, reply):  # noqa: F811
+    sentence_piece.defaults["allowed"] = torch.arange(sentence_piece.vocab_size) == PIECES.index("▁a")
+    assert MaskedDiffusionLM(sentence_piece).generate_until(requests((context, {"max_gen_toks": 2}))) == [reply]
 
 
 def test_with_no_context_a_model_that_shifts_its_logits_starts_from_eos(tmp_path):

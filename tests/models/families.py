@@ -1,6 +1,10 @@
 """Tiny checkpoints in each family's format, made from transformers' classes, and a plain way to run them."""
 
+import copy
+import functools
 import json
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,13 +86,24 @@ def save(folder, model, **config):
 
 def checkpoint(parent, name):
     """The folder, and the network whose weights it holds."""
+    files, model = _built(name)
+    folder = parent / name
+    folder.mkdir(parents=True, exist_ok=True)
+    for filename, content in files.items():
+        (folder / filename).write_bytes(content)
+    return folder, copy.deepcopy(model)
+
+
+@functools.cache
+def _built(name):
     architecture, config = FORMATS[name]
     model = network(architecture)
-    folder = save(parent / name, model, **config)
-    if name == "llada":
-        pytest.importorskip("safetensors.torch").save_file(_llada_weights(model), folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(config | _LLADA_CONFIG))
-    return folder, model
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = save(Path(temporary), model, **config)
+        if name == "llada":
+            pytest.importorskip("safetensors.torch").save_file(_llada_weights(model), folder / "model.safetensors")
+            (folder / "config.json").write_text(json.dumps(config | _LLADA_CONFIG))
+        return {path.name: path.read_bytes() for path in folder.iterdir()}, model
 
 
 def _llada_weights(llama):

@@ -1,6 +1,7 @@
 """What the tests of the models and of their commands share."""
 
 import dataclasses
+import functools
 import shutil
 from pathlib import Path
 
@@ -13,9 +14,14 @@ ROOT = Path(__file__).parents[2]
 TINY = ROOT / "tests" / "data" / "mdlm-tiny"
 
 
+@functools.cache
+def _stored():
+    return MDM.from_pretrained(TINY)
+
+
 def tiny_mdm(**changes):
     """The fixture's random weights. A new MDM would not do: its blocks start as the identity."""
-    stored = MDM.from_pretrained(TINY)
+    stored = _stored()
     model = MDM(dataclasses.replace(stored.config, **changes))
     model.load_state_dict(stored.state_dict())
     return model.eval()

@@ -1,4 +1,4 @@
-"""The law of a Gumbel race whose noise is capped (Zheng et al., 2024), and its bias in an ancestral step."""
+"""An ancestral sampler with no sampling: its bias under capped Gumbel noise (Zheng et al., 2024), and its calls."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mdm_kernels._core import checks, devices, invalid
 from mdm_kernels._core.chances import chances
+from mdm_kernels._core.limits import MAX_STEPS
 from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._ops import step_inputs
 from mdm_kernels.schedules import Linear, Schedule
@@ -33,13 +34,13 @@ class CapEffect(NamedTuple):
     entropy_loss: Tensor
     """The entropy of the row less that of the token that is revealed, in nats."""
     total_variation: Tensor
-    """Between the row's law and that of the token that is revealed."""
+    """Between the row's distribution and that of the token that is revealed."""
     unmask_ratio: Tensor
     """The chance of a reveal, over the chance that the schedule asks for. An exact sampler has 1."""
 
 
 def truncated_gumbel_probs(probs: Tensor | Sequence[float], cap: float | torch.dtype) -> Tensor:
-    """The biased law of argmax(log p + g), when the Gumbel noise g is truncated at `cap`.
+    """The biased distribution of argmax(log p + g), when the Gumbel noise g is truncated at `cap`.
 
     With the cap M, token i finishes a race at (E_i + exp(-M)) / p_i, where E_i is exponential. So it starts at
     exp(-M) / p_i, and from then on finishes at the rate p_i. Summing over the stretches between those starts gives the
@@ -86,7 +87,7 @@ def cap_effect(
     rates = step_inputs.schedule(schedule).mask_rate(torch.tensor([start, max(end, 0)], dtype=torch.float64))
     reveal = float(chances(rates[0], rates[1])[0]) if end > 0 else 1.0
     if reveal == 0:
-        raise ValueError(f"the schedule reveals nothing between t = {start} and {end}, so there is no law to compare")
+        raise ValueError(f"the schedule reveals nothing between t = {start} and {end}, so there is nothing to compare")
 
     def effects(rows: Tensor) -> Tensor:
         exact = rows.softmax(-1)
@@ -97,6 +98,21 @@ def cap_effect(
         return torch.stack([loss, (capped - exact).abs().sum(-1) / 2, wins.logsumexp(-1).exp() / reveal], -1)
 
     return CapEffect(*_by_rows("logits", logits, False, effects).unbind(-1))
+
+
+def expected_model_calls(steps: int, length: int, batch: int = 1, *, schedule: Schedule = Linear()) -> float:
+    """The expected number of steps that reveal any of `batch` x `length` masks: the calls that the usual cache needs.
+
+    With `batch=1` this is also the number of calls that `Ancestral` spends on each sequence of any batch.
+
+    >>> round(expected_model_calls(10_000, 1024)), round(expected_model_calls(10_000, 1024, batch=16))
+    (973, 8057)
+    """
+    steps = checks.integer("steps", steps, 1, MAX_STEPS)
+    masks = checks.integer("length", length, 1) * checks.integer("batch", batch, 1)
+    rates = step_inputs.schedule(schedule).mask_rate(1 - torch.arange(steps, dtype=torch.float64) / steps)
+    shares = -torch.nn.functional.pad(rates, (0, 1)).diff() / rates[0]  # The last step reveals all that is left.
+    return float(-torch.expm1(float(masks) * torch.log1p(-shares)).sum())
 
 
 def _noise_floor(cap: float | torch.dtype) -> float:
