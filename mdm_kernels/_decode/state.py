@@ -21,6 +21,9 @@ from mdm_kernels.schedules import Schedule
 #: The tensors, and nests of them, that follow a sequence wherever it goes.
 _CHANGING = ("tokens", "order", "logprobs", "clock", "block", "began", "finished", "carry", "drafts")
 _LEAVES = (*_CHANGING, "timetable", "key", "rank", "gap", "stop", "windows", "times", "blocks")
+#: The cached properties that hold for the current blocks, and those that hold for a batch.
+_OF_BLOCKS = ("window", "_columns", "_mask_ids", "_block_times")
+_OF_BATCH = ("sequences", "starts", "ids", "_time_starts")
 _STEPS_AT_ONCE = 64
 _NO_TOKEN = -(2**62)
 
@@ -44,16 +47,6 @@ class Timetable(NamedTuple):
     def of_lengths(steps: Tensor) -> "Timetable":
         """From the number of steps of each block."""
         return Timetable.of((steps.cumsum(1) * (steps > 0) - 1).numpy())
-
-
-class _Block(NamedTuple):
-    """What is looked up once for the current blocks."""
-
-    window: Tensor
-    times: Tensor
-    time_starts: Tensor  # [B]: where each sequence's row of `times` starts.
-    columns: Tensor  # `window`, with 0 for -1.
-    mask_ids: Tensor  # The mask's id, or at -1 one that no token has.
 
 
 class State:
@@ -105,22 +98,20 @@ class State:
         self.block = torch.zeros_like(key)
         self.began = self.block  # The step at which the current block did.
         self.finished = self.blocks == 0
-        self._current: _Block | None = None
         self._masks: Tensor | None = None
         self._masks_left: Tensor | None = None
         self._ahead: dict[int, tuple[Tensor | None, int, tuple[Tensor, ...]]] = {}  # For `now`, by table.
 
-    @property
+    @functools.cached_property
     def window(self) -> Tensor:
         """int64 [B, K]: the positions of each sequence's current block."""
-        return (self._current or self._look_up_block()).window
+        return self.of_block(self.windows)
 
     @property
     def masks_left(self) -> Tensor:
         """int64 [B]: the number of masks in the current block."""
         if self._masks_left is None:
-            block = self._current or self._look_up_block()
-            self._masks_left = self.tokens.gather(1, block.columns).eq_(block.mask_ids).sum(1)  # Bools sum slowly.
+            self._masks_left = self.tokens.gather(1, self._columns).eq_(self._mask_ids).sum(1)  # Bools sum slowly.
         return self._masks_left
 
     @property
@@ -136,8 +127,7 @@ class State:
     def masks(self) -> Tensor:
         """`window`, with -1 at each position that is not masked."""
         if self._masks is None:
-            block = self._current or self._look_up_block()
-            self._masks = block.window.masked_fill(self.tokens.gather(1, block.columns) != block.mask_ids, -1)
+            self._masks = self.window.masked_fill(self.tokens.gather(1, self._columns) != self._mask_ids, -1)
         return self._masks
 
     def tokens_at(self, positions: Tensor) -> Tensor:
@@ -146,8 +136,9 @@ class State:
 
     def time(self) -> Tensor:
         """float32 [B]: the time at which the schedule's mask rate is the current block's share of masks."""
-        block = self._current or self._look_up_block()
-        return block.times.take(self.masks_left if self.key.shape[0] == 1 else self.masks_left + block.time_starts)
+        return self._block_times.take(
+            self.masks_left if self.key.shape[0] == 1 else self.masks_left + self._time_starts
+        )
 
     def uniforms(self, positions: Tensor, index: int | Tensor) -> Tensor:
         """A float64 in [0, 1) for each of `positions` [B, n], fixed by its sequence's seed and by `index`.
@@ -238,12 +229,22 @@ class State:
         """Position l of sequence b has the place b L + l. -1 stays."""
         return positions.contiguous() if positions.shape[0] == 1 else positions.addcmul(positions >= 0, self.starts)
 
-    def _look_up_block(self) -> _Block:
-        window = self.of_block(self.windows)
-        mask_ids = torch.where(window < 0, _NO_TOKEN, self.mask_id)
-        times = self.of_block(self.times)
-        self._current = _Block(window, times, self.sequences * times.shape[1], window.clamp(min=0), mask_ids)
-        return self._current
+    @functools.cached_property
+    def _columns(self) -> Tensor:
+        return self.window.clamp(min=0)
+
+    @functools.cached_property
+    def _mask_ids(self) -> Tensor:
+        """The mask's id, or past the end of a block one that no token has."""
+        return torch.where(self.window < 0, _NO_TOKEN, self.mask_id)
+
+    @functools.cached_property
+    def _block_times(self) -> Tensor:
+        return self.of_block(self.times)
+
+    @functools.cached_property
+    def _time_starts(self) -> Tensor:
+        return self.sequences * self.times.shape[2]
 
     def note_write(self) -> None:
         self._masks = self._masks_left = None
@@ -253,7 +254,9 @@ class State:
         self.block = self.block + ends
         self.began = torch.where(ends, self.clock, self.began)
         self.finished = self.finished | (self.block == self.blocks)
-        self._current = self._masks = self._masks_left = None
+        self.note_write()
+        for name in _OF_BLOCKS:
+            vars(self).pop(name, None)
 
     def leaves(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _LEAVES}
@@ -261,9 +264,9 @@ class State:
     def replaced(self, leaves: dict[str, Any]) -> "State":
         """A state of the same run with other leaves, which may be those of other sequences."""
         state = copy.copy(self)
-        for name in ("sequences", "starts", "ids"):
+        for name in _OF_BLOCKS + _OF_BATCH:
             vars(state).pop(name, None)
-        vars(state).update(leaves, active=None, _current=None, _masks=None, _masks_left=None, _ahead={})
+        vars(state).update(leaves, active=None, _masks=None, _masks_left=None, _ahead={})
         return state
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "State":

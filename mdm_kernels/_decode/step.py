@@ -125,8 +125,10 @@ class Stepper:
                 ends = state.masks_left.logical_not()
             else:
                 checks.flags("the result of update", ends, state.key.shape, state.key.device)
-        elif type(state.clock) is not int or state.clock in timetable.ending_steps:
+        elif type(state.clock) is not int:
             ends = state.now(timetable.ends)
+        elif state.clock in timetable.ending_steps:
+            ends = timetable.ends.select(1, state.clock)
         if self._has_lookahead and state.active is not None:  # The others take this step later.
             state.clock = state.active + state.clock
             state.carry = carry if state.carry is carry else trees.where(state.active, state.carry, carry)

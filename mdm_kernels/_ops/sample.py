@@ -82,7 +82,7 @@ def _sample_prepared(values: Tensor, params: SamplingParams, draw: dict[str, Any
     On a few short rows, checking the same options again would take several times as long as the draw.
     """
     seed, offset = draw.pop("seed", None), draw.pop("offset", 0)
-    if type(offset) is not int or not 0 <= offset <= MAX_OFFSET:
+    if "backend" in draw or type(offset) is not int or not 0 <= offset <= MAX_OFFSET:
         return None
     if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):
         return None

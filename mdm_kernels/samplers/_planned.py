@@ -20,51 +20,52 @@ _SHUFFLE = 2**30  # The index of the uniforms that order a fork's masks. No step
 class Events(NamedTuple):
     """Things that happen to masks, as flat arrays."""
 
-    sequences: Array
-    masks: Array  # Each one's column in the tensors of `Blocks`.
+    masks: Array  # Each one's index in the flattened tensors of `Blocks`.
     moments: Array  # Numbers from 0 that put the events of one block in order.
 
     @staticmethod
     def of_each_mask(blocks: Blocks, moments: Tensor) -> "Events":
-        sequences, masks = blocks.exists.numpy().nonzero()
-        return Events(sequences, masks, moments.numpy()[sequences, masks])
+        masks = np.flatnonzero(blocks.exists.numpy())
+        return Events(masks, moments.numpy().take(masks))
+
+    def of_mask(self, values: Tensor) -> Array:
+        """Each event's entry of `values` [B, M]."""
+        return values.numpy().take(self.masks)
 
 
-class Turns:
-    """Makes a step of each moment at which a sequence reveals something, and sets the state's timetable."""
+def by_step(state: State, blocks: Blocks, reveals: Events, *others: Events) -> list[Array]:
+    """Make a step of each moment at which a sequence reveals something, and set the state's timetable.
 
-    def __init__(self, state: State, blocks: Blocks, reveals: Events) -> None:
-        self._blocks = blocks
-        batch, count = blocks.windows.shape[:2]
-        keys = np.sort(self._key_of(reveals))
-        self._keys = keys[runs(keys)[1] == 0]
-        sequences, own_blocks = np.divmod(self._keys >> 32, count)
-        steps = runs(sequences)[1]
-        last_steps = np.full((batch, count), -1)
-        last_steps[sequences, own_blocks] = steps  # Of several, the last stays.
-        state.timetable = Timetable.of(last_steps)
-        self._shape = state.timetable.ends.shape
-        self._cells = sequences * self._shape[1] + steps
+    Returns:
+        [B, S, K] for each set of events: the numbers of each step's, padded with -1. One that falls between two steps
+        goes with the earlier.
+    """
+    batch, count = blocks.windows.shape[:2]
+    block_numbers = blocks.index + state.sequences[:, None] * count
+    keys = [events.of_mask(block_numbers) << 32 | events.moments for events in (reveals, *others)]
+    step_keys = np.sort(keys[0])
+    step_keys = step_keys[runs(step_keys)[1] == 0]
+    sequences = (step_keys >> 32) // count
+    steps = runs(sequences)[1]
+    last_steps = np.full(batch * count, -1)
+    last_steps[step_keys >> 32] = steps  # Of several, the last stays.
+    state.timetable = Timetable.of(last_steps.reshape(batch, count))
 
-    def _key_of(self, events: Events) -> Array:
-        own_blocks = self._blocks.index.numpy()[events.sequences, events.masks]
-        return (events.sequences * self._blocks.windows.shape[1] + own_blocks) << 32 | events.moments
-
-    def table(self, events: Events) -> Tensor:
-        """[B, S, K]: the numbers of each step's events, padded with -1. One between steps goes with the earlier."""
-        keys = self._key_of(events)
-        order = keys.argsort(kind="stable")
-        cells = self._cells[self._keys.searchsorted(keys[order], side="right") - 1]
+    length = state.timetable.ends.shape[1]
+    tables = []
+    for own_keys in keys:
+        order = own_keys.argsort()
+        cells = (sequences * length + steps)[step_keys.searchsorted(own_keys[order], side="right") - 1]
         ranks = runs(cells)[1]
-        table = np.full((self._shape.numel(), ranks.max(initial=0) + 1), -1)
+        table = np.full((batch * length, ranks.max(initial=0) + 1), -1)
         table[cells, ranks] = order
-        return torch.from_numpy(table).unflatten(0, self._shape)
+        tables.append(table.reshape(batch, length, -1))
+    return tables
 
 
-def looked_up(values: Tensor | Array, numbers: Tensor, fill: float) -> Tensor:
-    """The value of each event in a `Turns.table`, and `fill` for padding."""
-    flat = np.asarray(values)
-    return torch.from_numpy(np.append(flat, flat.dtype.type(fill))[numbers.numpy()])
+def looked_up(values: Array, numbers: Array, fill: float) -> Tensor:
+    """The value of each event in a table from `by_step`, and `fill` for padding."""
+    return torch.from_numpy(np.append(values, values.dtype.type(fill)).take(numbers))
 
 
 class Plan(NamedTuple):
@@ -72,19 +73,16 @@ class Plan(NamedTuple):
 
     positions: Tensor
     t: Tensor
-    remasked: Tensor | None  # After the step's reveals.
+    remasked: Tensor | None = None  # After the step's reveals.
 
     @staticmethod
-    def of(state: State, blocks: Blocks, reveals: Events, times: Array, remasks: Events | None = None) -> "Plan":
-        """A step's time is the highest of the `times` of its reveals."""
-        turns = Turns(state, blocks, reveals)
-
-        def positions(events: Events, numbers: Tensor) -> Tensor:
-            return looked_up(blocks.positions.numpy()[events.sequences, events.masks], numbers, -1)
-
-        numbers = turns.table(reveals)
-        remasked = None if remasks is None else positions(remasks, turns.table(remasks))
-        return Plan(positions(reveals, numbers), looked_up(times, numbers, 0).amax(2).float(), remasked)
+    def of(state: State, blocks: Blocks, times: Array, *events: Events) -> "Plan":
+        """From the reveals, and any remasks. A step's time is the highest of the `times` of its reveals."""
+        tables = by_step(state, blocks, *events)
+        positions, *remasked = (
+            looked_up(own.of_mask(blocks.positions), table, -1) for own, table in zip(events, tables, strict=True)
+        )
+        return Plan(positions, looked_up(times, tables[0], 0).amax(2).float(), *remasked)
 
 
 class FollowsPlan(Sampler):
@@ -122,7 +120,7 @@ class Planned(FollowsPlan):
         reveals = Events.of_each_mask(blocks, moments.long())
         if reveals.moments.min() < 0 or reveals.moments.max() >= 2**32:
             raise ValueError("the plan's steps must be in [0, 2^32) for every mask")
-        return Plan.of(state, blocks, reveals, times.double().numpy()[reveals.sequences, reveals.masks])
+        return Plan.of(state, blocks, reveals.of_mask(times.double()), reveals)
 
 
 def levels(state: State, blocks: Blocks) -> Tensor:

@@ -15,7 +15,7 @@ from mdm_kernels._decode.sampler import Query, Sampler
 from mdm_kernels._decode.state import State
 from mdm_kernels.samplers import _counts
 from mdm_kernels.samplers._counts import CountsName
-from mdm_kernels.samplers._planned import Events, Turns, looked_up
+from mdm_kernels.samplers._planned import Events, by_step, looked_up
 
 
 class Ranking(NamedTuple):
@@ -65,14 +65,16 @@ class Counted(Sampler):
         steps = ranking.shares(blocks)
         spread = _counts.spread(ranking.counts, state.schedule, blocks, steps)
         reveals = Events.of_each_mask(blocks, spread)
-        numbers = Turns(state, blocks, reveals).table(reveals)
+        (numbers,) = by_step(state, blocks, reveals)
+        is_event = numbers >= 0
+        firsts = numbers.min(2, where=is_event, initial=len(reveals.masks))
         masks_left = blocks.sizes - blocks.rank
         times = state.times.flatten(1).gather(1, blocks.index * (blocks.length + 1) + masks_left)
         t, noise, left = (
-            looked_up(values.numpy()[reveals.sequences, reveals.masks], numbers[..., 0], 0)
+            looked_up(reveals.of_mask(values), firsts, 0)
             for values in (times, ranking.noise_at(spread, steps), masks_left)
         )
-        return _Schedule(t, (numbers >= 0).sum(2), noise, left.numpy().max(0))
+        return _Schedule(t, torch.from_numpy(is_event.sum(2)), noise, left.numpy().max(0))
 
     def query(self, state: State) -> Query:
         schedule = state.carry

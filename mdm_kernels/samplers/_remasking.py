@@ -46,8 +46,8 @@ def _flip_every_coin(state: State, blocks: Blocks, chances: Chances) -> tuple[Ev
 
 
 def _events(flags: Tensor, step: int) -> Any:
-    sequences, masks = flags.numpy().nonzero()
-    return np.stack([sequences, masks, np.full_like(masks, step)])
+    masks = np.flatnonzero(flags.numpy())
+    return np.stack([masks, np.full_like(masks, step)])
 
 
 class Remasking(FollowsPlan):
@@ -61,9 +61,9 @@ class Remasking(FollowsPlan):
     def init(self, state: State, blocks: Blocks) -> Plan:
         chances = self._transitions(state, blocks)
         reveals, remasks = _flip_every_coin(state, blocks, chances)
-        own_blocks = blocks.index.numpy()[reveals.sequences, reveals.masks]
-        times = chances.table.numpy()[reveals.sequences, own_blocks, reveals.moments, 0]
-        return Plan.of(state, blocks, reveals, times, remasks)
+        sequences = reveals.masks // blocks.index.shape[1]
+        times = chances.table.numpy()[sequences, reveals.of_mask(blocks.index), reveals.moments, 0]
+        return Plan.of(state, blocks, times, reveals, remasks)
 
     def reseed(self, state: State) -> Any:
         return shuffled(state)

@@ -8,7 +8,7 @@ from torch import Tensor
 from mdm_kernels._decode.blocks import Blocks
 from mdm_kernels._decode.logits import Logits
 from mdm_kernels._decode.state import State
-from mdm_kernels.samplers._planned import Events, FollowsPlan, Plan, Planned, Turns, looked_up, shuffled
+from mdm_kernels.samplers._planned import Events, FollowsPlan, Plan, Planned, by_step, looked_up, shuffled
 
 
 class _Refined(FollowsPlan):
@@ -16,12 +16,13 @@ class _Refined(FollowsPlan):
         self._first_order = first_order
 
     def _first_order_steps(self, state: State, blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
-        """The masks of each step and their own times, [B, S, K], and whether it ends its block, [B, S]."""
+        """The positions of each step and their own times, [B, S, K], and whether it ends its block, [B, S]."""
         moments, times = self._first_order.plan(state, blocks)
         reveals = Events.of_each_mask(blocks, moments)
-        numbers = Turns(state, blocks, reveals).table(reveals)
+        (numbers,) = by_step(state, blocks, reveals)
         assert state.timetable is not None
-        return looked_up(reveals.masks, numbers, -1), looked_up(times[blocks.exists], numbers, 0), state.timetable.ends
+        positions = looked_up(reveals.of_mask(blocks.positions), numbers, -1)
+        return positions, looked_up(reveals.of_mask(times), numbers, 0), state.timetable.ends
 
 
 class _Line(NamedTuple):
@@ -35,8 +36,7 @@ class Extrapolation(_Refined):
     """Each call also fetches the rows that the next will reveal, which then has two points of their line."""
 
     def init(self, state: State, blocks: Blocks) -> Any:
-        masks, times, ends = self._first_order_steps(state, blocks)
-        own = blocks.positions.gather(1, masks.clamp(min=0).flatten(1)).view_as(masks).where(masks >= 0, -1)
+        own, times, ends = self._first_order_steps(state, blocks)
         coming = own.roll(-1, 1).masked_fill((ends | (own[..., 0] < 0))[..., None], -1)
         t = times.amax(2, keepdim=True)
         span = t.roll(1, 1) - t
@@ -74,24 +74,25 @@ class PredictorCorrector(_Refined):
     remasks = True
 
     def init(self, state: State, blocks: Blocks) -> Plan:
-        masks, times, ends = self._first_order_steps(state, blocks)
+        planned, times, ends = self._first_order_steps(state, blocks)
         own_blocks = ends.cumsum(1) - ends.long()
         masked = blocks.exists.clone()
         predicted = torch.zeros_like(masked)
         reveals, remasks = [], []
-        for step in range(masks.shape[1] - 1):
+        for step in range(planned.shape[1] - 1):
             in_block = blocks.index == own_blocks[:, step, None]
             predicted = predicted & in_block
             keys = state.uniforms(blocks.positions, 1 + step).masked_fill(~(masked & in_block | predicted), 2)
             rank = keys.argsort(dim=1, stable=True).argsort(dim=1)
             redone = predicted.sum(1, keepdim=True)
-            chosen = rank < redone + (masks[:, step] >= 0).sum(1, keepdim=True)
+            chosen = rank < redone + (planned[:, step] >= 0).sum(1, keepdim=True)
             reveals.append(chosen & ~predicted)
             remasks.append(predicted & ~chosen)
             masked = masked & ~chosen | remasks[-1]
             predicted = chosen & (rank >= redone)
-        shown, hidden = (Events(*torch.stack(flags, 2).numpy().nonzero()) for flags in (reveals, remasks))
-        return Plan.of(state, blocks, shown, times.amax(2).numpy()[shown.sequences, shown.moments], hidden)
+        shown, hidden = (Events(*torch.stack(flags, 2).flatten(0, 1).numpy().nonzero()) for flags in (reveals, remasks))
+        own_times = times.amax(2).numpy()[shown.masks // masked.shape[1], shown.moments]
+        return Plan.of(state, blocks, own_times, shown, hidden)
 
     def reseed(self, state: State) -> Any:
         return shuffled(state)
