@@ -65,7 +65,7 @@ def learn(text: str, size: int) -> list[str]:
     )
     _run_interruptibly(lambda: learner.train_from_iterator(text.splitlines(keepends=True), trainer))
     vocabulary = learner.get_vocab()
-    return [piece for piece in sorted(vocabulary, key=vocabulary.get) if len(piece.encode()) > 1][:room]
+    return [piece for piece in sorted(vocabulary, key=vocabulary.__getitem__) if len(piece.encode()) > 1][:room]
 
 
 def _run_interruptibly(work: Callable[[], object]) -> None:

@@ -35,8 +35,7 @@ def replacing_checkpoint(folder: str | os.PathLike[str], *, mdm_alone: bool = Fa
     """Yield an empty folder, whose files replace the checkpoint in `folder` if the block succeeds.
 
     Files that are no part of a checkpoint stay. The folder itself is never renamed: it may be in use, or a mount.
-    With `mdm_alone` a tokenizer's files stay unless they are written anew, so
-    only another MDM is replaced.
+    With `mdm_alone` a tokenizer's files stay unless they are written anew, so only another MDM is replaced.
     """
     target = Path(folder)
     if target.exists() and not target.is_dir():

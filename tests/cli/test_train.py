@@ -57,13 +57,13 @@ def contents(folder):
     "words", [["--align-lines"], ["--loss", "continuous", "--time-conditioning", "--optimizer", "adamw"]]
 )
 def test_training_learns_the_text(tmp_path, text, capsys, words):
-    size = ["--hidden-dim", 32, "--heads", 4, "--blocks", 2, "--batch-size", 32, "--steps", 300, "--save-every", 200]
+    size = ["--hidden-dim", 32, "--heads", 4, "--blocks", 2, "--batch-size", 32, "--steps", 160, "--save-every", 100]
     status, out, err = command(capsys, *train(text, tmp_path / "run", *size, "--learning-rate", 0.01, *words))
     report = json.loads((tmp_path / "run/training.json").read_text())
     assert status == 0
     assert report["validation_bound"] < report["unigram_baseline"] / 2
     assert f"validation bound {report['validation_bound']:.3f}" in out
-    assert "step 200 of 300" in err
+    assert "step 100 of 160" in err
     model = load(tmp_path / "run")
     x = model.infill("blue café [MASK] at noon\nred [MASK]")
     assert model.decode(model.generate([x], temperature=0).tokens[0]) == "blue café opens at noon\nred fox"

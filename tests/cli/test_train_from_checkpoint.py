@@ -82,7 +82,7 @@ def stop_at_step_two(capsys, words):
 @pytest.mark.slow
 @pytest.mark.parametrize("words", [[], ["--loss", "continuous", "--time-conditioning", "--optimizer", "adamw"]])
 def test_a_block_model_learns_the_text(tmp_path, text, capsys, words):
-    size = ["--hidden-dim", 32, "--heads", 4, "--blocks", 2, "--batch-size", 16, "--steps", 200, "--block-size", 3]
+    size = ["--hidden-dim", 32, "--heads", 4, "--blocks", 2, "--batch-size", 16, "--steps", 120, "--block-size", 3]
     assert command(capsys, *train(text, tmp_path / "run", *size, "--learning-rate", 0.01, *words))[0] == 0
     assert report(tmp_path / "run")["validation_bound"] < report(tmp_path / "run")["unigram_baseline"] / 2
     model = MDM.from_pretrained(tmp_path / "run")
