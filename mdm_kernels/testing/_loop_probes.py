@@ -62,7 +62,8 @@ def noise(loop: Loop, limit: float) -> Outcome:
 
 
 def batch(loop: Loop, limit: float) -> Outcome:
-    return _compared(loop.on_chain, loop.sample(CHAIN, 64, batch=1), "the batch", "alone")
+    alone = loop.sample(CHAIN, 64, batch=1)
+    return _compared(loop.on_chain, alone, "the batch", "alone")
 
 
 def confidence(loop: Loop, limit: float) -> Outcome:

@@ -10,7 +10,7 @@ import torch
 
 from mdm_kernels import __version__, backends
 from mdm_kernels._core.kernels import Rank, Unavailable
-from mdm_kernels.backends import _registry
+from mdm_kernels.backends import _cases, _registry
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.cli import main
 from tests.cuda.emulated import Emulated
@@ -102,7 +102,9 @@ def test_a_cutoff_that_is_a_few_steps_low_is_seen_in_the_cuda_kernels(doctor):
     assert "cpu        ok" in output
     status, output = doctor(EndsEarly)
     assert status == 1
-    assert "cpu        FAILED\n    the guard's cases: top-k in a crowd: " in output
+    assert "cpu        FAILED\n    the guard's cases: top-" in output
+    crowd = _cases.kernel_cases()["top-k in a crowd"]  # The case that is made for this fault, whichever came first.
+    assert "tokens differ" in crowd.difference(crowd.run(EndsEarly()), crowd.run(Reference()))
 
 
 def test_an_absent_backend_gets_its_reason_and_is_no_fault(doctor):
