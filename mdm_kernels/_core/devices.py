@@ -71,16 +71,6 @@ def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     return host if device.type == "cpu" else host.to(device)
 
 
-def upload_together(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
-    """`upload` for contiguous arrays, in one copy. Those with the widest elements go first, which keeps all aligned."""
-    parts = [torch.from_numpy(array) for array in arrays]
-    if device.type == "cpu":
-        return parts
-    joined = upload(np.concatenate([array.reshape(-1).view(np.uint8) for array in arrays]), device)
-    pieces = joined.split([array.nbytes for array in arrays])
-    return [piece.view(part.dtype).view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
-
-
 def download(values: Tensor) -> NDArray[Any]:
     """The values on the host. This waits for the device."""
     return values.numpy(force=True)

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self
 
@@ -94,7 +95,7 @@ class KernelRunner:
 
     def only(self, flags: Tensor | None) -> Self:
         """With the entries skipped whose flag is not set. None keeps all."""
-        return self if flags is None else self.at(self.places.where(flags.reshape(-1), -1))
+        return self if flags is None else self.at(self.places.view(flags.shape).where(flags, -1).contiguous())
 
     def with_params(self, params: SamplingParams) -> Self:
         return dataclasses.replace(self, params=params)
@@ -128,8 +129,8 @@ class KernelRunner:
     def draw(self, request: Request = TOKENS_ONLY) -> Drawn:
         drawn = self.draw_unchecked(request)
         if self.looks and not drawn.all_valid:
-            failed = drawn.tokens < 0
-            self._report(failed if self.rows.places is None else failed & (self.places >= 0), request.uniforms)
+            failed = drawn.tokens < 0 if self.rows.places is None else (drawn.tokens < 0) & (self.places >= 0)
+            self._report(devices.wait_for(failed), request.uniforms)
         return drawn
 
     def reveal(self, request: Request) -> bool:
@@ -204,7 +205,7 @@ class KernelRunner:
         else:
             selected = self._select_in_float64(request, rule, window)
         if self.looks and not selected.all_valid:
-            self._report(selected.outcomes == Outcome.INVALID)
+            self._report(devices.wait_for(selected.outcomes) == Outcome.INVALID)
         return selected
 
     def select_among(self, drawn: Drawn, request: Request, rule: Rule, window: Window) -> Selected:
@@ -253,9 +254,9 @@ class KernelRunner:
             keys = keys._replace(ids=places if keys.ids is None else keys.ids[places])
         return random_words(self.backend, keys, purpose, indices)
 
-    def _report(self, failed: Tensor, uniforms: Tensor | None = None) -> None:
+    def _report(self, failed: NDArray[Any], uniforms: Tensor | None = None) -> None:
         """Raise for the first entry that is flagged."""
-        numbers = devices.wait_for(failed).nonzero()[0]
+        numbers = failed.nonzero()[0]
         if not len(numbers):
             return
         entries = devices.upload(numbers, self.device)

@@ -239,14 +239,19 @@ class Model:
         is_plain = type(logits) is Tensor and not logits.is_nested
         form = (leading, logits.shape, logits.dtype, logits.device, logits.layout) if is_plain else None
         if form is None or form != self._checked_form:
-            if hasattr(logits, "logits") and not isinstance(logits, Tensor):
-                raise TypeError(f"{name} must be a tensor, got {type(logits).__name__}: return its .logits")
-            shape = checks.rows(name, logits, self.inputs.device).shape
-            if shape[:-1] != leading:
-                raise ValueError(f"{name} must have shape [{leading[0]}, {leading[1]}, V], got {list(shape)}")
+            checked_logits(name, logits, leading, self.inputs.device)
             self._checked_form = form
         checks.readable(name, logits)
         return logits
+
+
+def checked_logits(name: str, logits: Tensor, leading: torch.Size, device: torch.device) -> Tensor:
+    if hasattr(logits, "logits") and not isinstance(logits, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(logits).__name__}: return its .logits")
+    shape = checks.rows(name, logits, device).shape
+    if shape[:-1] != leading:
+        raise ValueError(f"{name} must have shape [{leading[0]}, {leading[1]}, V], got {list(shape)}")
+    return logits
 
 
 def _rows_of(values: Tensor, which: Which | None) -> Tensor:

@@ -80,9 +80,9 @@ class Stepper:
         before = len(finished) if self._running is None else len(self._running.on_host)
         if self._drops_finished and 0 < len(running) < before:
             rows = np.maximum((~finished).cumsum() - 1, 0)  # Each sequence's among those that are running.
-            on_device, self._rows, state.active = devices.upload_together(
-                [running, rows, ~finished], state.tokens.device
-            )
+            uploaded = devices.upload(np.concatenate([running, rows, finished]), state.tokens.device)
+            on_device, self._rows, is_finished = uploaded.split([len(running), len(rows), len(rows)])
+            state.active = is_finished == 0
             self._running = Which(running, on_device)
 
     def step(self, state: State, history: Steps) -> bool:

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, options, rules
 from mdm_kernels._core.devices import CPU, is_traced
-from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Request, Scores
+from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Request, RowStats, Scores
 from mdm_kernels._core.limits import MAX_OFFSET
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.params import SamplingParams, for_vocabulary
@@ -30,7 +30,6 @@ class Draw(NamedTuple):
     """The largest probability less the second largest."""
 
 
-_SCORES = len(Draw._fields) - 1  # They are the first of a row's statistics.
 _PLAIN_TYPES = frozenset({int, float, str})
 _UNPREPARED = options.OTHER_KEYWORDS | {"exclude"}
 
@@ -40,7 +39,7 @@ def _fake_tokens(values: Tensor, *_: object) -> Tensor:
 
 
 def _fake_scored(logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return _fake_tokens(logits), logits.new_empty((_SCORES, *logits.shape[:-1]), dtype=torch.float64)
+    return _fake_tokens(logits), logits.new_empty((len(RowStats._fields), *logits.shape[:-1]), dtype=torch.float64)
 
 
 @operator(_fake_tokens)
@@ -54,14 +53,18 @@ def _sample(
 
 @operator(_fake_scored)
 def _sample_scored(
-    backend: Backend, settings: Settings, logits: Tensor, where: Tensor | None, scores: Scores
+    backend: Backend,
+    settings: Settings,
+    logits: Tensor,
+    where: Tensor | None,
+    scores: Scores,
+    given: Tensor | None,
+    force_float64: bool,
 ) -> tuple[Tensor, Tensor]:
-    tokens, table, _ = KernelRunner.of(backend, settings, logits).only(where).draw(Request(scores))
+    request = Request(scores, force_float64=force_float64, given=None if given is None else given.contiguous().view(-1))
+    tokens, table, _ = KernelRunner.of(backend, settings, logits).only(where).draw(request)
     assert table is not None
-    table = table[:_SCORES]
-    if logits.ndim == 2:
-        return tokens, table
-    return tokens.view(logits.shape[:-1]), table.view(_SCORES, *logits.shape[:-1])
+    return tokens.view(logits.shape[:-1]), table.view(len(table), *logits.shape[:-1])
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -123,13 +126,24 @@ def _check_uniforms(uniforms: Tensor, leading: torch.Size, device: torch.device,
         raise ValueError("uniforms replaces the random stream, so it contradicts seed and generator")
 
 
-def score_rows(logits: Tensor, where: Tensor | None, scores: Scores, draw: DrawOptions) -> Draw:
-    """`sample_scored`, for any kind of scores."""
+def score_rows(
+    logits: Tensor,
+    draw: DrawOptions,
+    scores: Scores = Scores.FILTERED,
+    *,
+    where: Tensor | None = None,
+    given: Tensor | None = None,
+    force_float64: bool = False,
+) -> tuple[Tensor, RowStats]:
+    """`sample_scored`, with every statistic and for any kind of scores."""
     leading = checks.rows("logits", logits).shape[:-1]
     if where is not None:
         checks.flags("where", where, leading, logits.device)
-    token, table = _sample_scored(options.resolve(draw, leading, logits.device), logits, where, scores)
-    return Draw(token, *table.unbind())
+    if given is not None:
+        given = checks.shaped("the tokens", checks.integers("the tokens", given, logits.device), leading)
+    settings = options.resolve(draw, leading, logits.device)
+    tokens, table = _sample_scored(settings, logits, where, scores, given, force_float64)
+    return tokens, RowStats(*table.unbind())
 
 
 def sample(
@@ -179,4 +193,5 @@ def sample_scored(
     >>> sample_scored(torch.zeros(4), seed=0).logprob.exp()
     tensor(0.2500, dtype=torch.float64)
     """
-    return score_rows(logits, where, rules.score_kind(scores), draw)
+    token, stats = score_rows(logits, draw, rules.score_kind(scores), where=where)
+    return Draw(token, stats.logprob, stats.entropy, stats.margin)

@@ -1,21 +1,14 @@
 """The remasking samplers that ReMDM's config can name. In its cached loop the mask rate at time t is t itself."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from mdm_kernels._core import checks
+from mdm_kernels._core.chances import chances
+from mdm_kernels._core.kernels import Remask
 from mdm_kernels.samplers import Blocks, Logits, Query, Sampler, State, _remasking
-
-
-class Transition(NamedTuple):
-    """One step. A chance above 1 counts as 1, as it does in upstream's race."""
-
-    time: float
-    reveal: float  # The chance that a mask is revealed.
-    remask: float  # The chance that a known token is masked again.
-
 
 RULES = ("remdm-cap", "remdm-rescale", "remdm-conf", "remdm-loop", "forward-backward")
 
@@ -24,53 +17,42 @@ def _fraction(sampling: Any, name: str) -> float:
     return checks.number(f"config.sampling.{name}", getattr(sampling, name, None), 0, 1)
 
 
-def _transition(rule: str, sampling: Any, t: float, s: float) -> Transition:
-    """The step from time t to s."""
-    if rule == "remdm-loop":
-        return _loop(sampling, t, s)
-    most = min(1.0, s / (1 - t)) if t < 1 else 1.0
+def _chances(rule: str, sampling: Any, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    """That a step from t to s reveals a mask, and that it masks a known token again."""
+    plain = (t - s) / t
     if rule == "remdm-conf":  # The known tokens share one chance of remasking among them, and nothing makes up for it.
-        return Transition(t, (t - s) / t, most)
-    if rule == "remdm-cap":
-        remask = min(_fraction(sampling, "eta"), most)
-    elif rule == "remdm-rescale":
-        remask = _fraction(sampling, "eta") * most
-    else:
-        remask = (t - s) / (1 - t) if t < 1 else 1.0
-    # Reveal enough to make up for the remasking, so that the mask rate still falls from t to s.
-    return Transition(t, (t - s + remask * (1 - t)) / t, remask)
+        return plain, chances(t, s, Remask.RESCALE, 1.0)[1]
+    if rule == "forward-backward":
+        remask = torch.where(t < 1, (t - s) / (1 - t), 1.0)
+        return (t - s + remask * (1 - t)) / t, remask
+    if rule != "remdm-loop":
+        return chances(t, s, Remask.CAP if rule == "remdm-cap" else Remask.RESCALE, _fraction(sampling, "eta"))
 
-
-def _loop(sampling: Any, t: float, s: float) -> Transition:
-    """Reveal a share `alpha_on` by `t_on`, remask at a constant mask rate until `t_off`, and then reveal the rest."""
-    t_on = _fraction(sampling, "t_on")
-    alpha_on = _fraction(sampling, "alpha_on")
+    # Reveal a share `alpha_on` by `t_on`, remask at a constant mask rate until `t_off`, and then reveal the rest.
+    t_on, t_off, alpha_on, eta = (_fraction(sampling, name) for name in ("t_on", "t_off", "alpha_on", "eta"))
     if alpha_on == 1:
         raise ValueError("config.sampling.alpha_on must be below 1, or the loop has no masks to reveal")
-    if t > t_on:
-        speed = alpha_on / (1 - t_on)
-        return Transition(t, speed * (t - s) / (1 - speed * (1 - t)), 0.0)
-    if t <= _fraction(sampling, "t_off"):
-        return Transition(t, (t - s) / t, 0.0)
-    eta = _fraction(sampling, "eta")
-    return Transition(t, eta * alpha_on / (1 - alpha_on), eta)
+    speed = alpha_on / (1 - t.new_tensor(t_on))
+    is_looping = (t_off < t) & (t <= t_on)
+    reveal = torch.where(t > t_on, speed * (t - s) / (1 - speed * (1 - t)), plain)
+    return reveal.masked_fill(is_looping, eta * alpha_on / (1 - alpha_on)), is_looping.double() * eta
 
 
 class Remasking(NamedTuple):
-    """The transitions, and then one more step at the time `end`, which reveals what is left."""
+    """The steps, and then one more at the time `end`, which reveals what is left."""
 
-    transitions: list[Transition]
+    steps: Tensor  # float64 [N, 3], as in `Chances`. A chance above 1 counts as 1, as it does in upstream's race.
     end: float
     by_confidence: bool = False
 
     def sampler(self) -> Sampler:
-        table = torch.tensor([*self.transitions, Transition(self.end, 1.0, 0.0)], dtype=torch.float64, device="cpu")
+        table = torch.cat([self.steps, self.steps.new_tensor([[self.end, 1.0, 0.0]])])
 
-        def chances(state: State, blocks: Blocks) -> _remasking.Chances:
+        def transitions(state: State, blocks: Blocks) -> _remasking.Chances:
             steps = blocks.by_block(torch.full_like(blocks.index, len(table)))
             return _remasking.Chances(table.expand(*steps.shape, -1, -1), steps)
 
-        return (_remasking.WeightedRemasking if self.by_confidence else _remasking.Remasking)(chances)
+        return (_remasking.WeightedRemasking if self.by_confidence else _remasking.Remasking)(transitions)
 
 
 class NoiseRemoval(Sampler):
@@ -86,20 +68,20 @@ class NoiseRemoval(Sampler):
         logits.reveal()
 
 
-def on_grid(name: str, sampling: Any, grid: list[float]) -> Remasking:
-    transitions = [_transition(name, sampling, t, s) for t, s in itertools.pairwise(grid)]
-    return Remasking(transitions, grid[-1], name == "remdm-conf")
+def on_grid(name: str, sampling: Any, grid: Tensor) -> Remasking:
+    steps = torch.stack([grid[:-1], *_chances(name, sampling, grid[:-1], grid[1:])], 1)
+    return Remasking(steps, float(grid[-1]), name == "remdm-conf")
 
 
 def flow_corrector(longest_step: float, stop: float) -> Remasking:
     """The corrector of discrete flow matching. It shortens its steps to keep the chances below 1."""
-    transitions = [Transition(1.0, longest_step, 0.0)]
+    steps = [(1.0, longest_step, 0.0)]
     t = 1 - longest_step
     while t > stop:
         backward = 10 * (t * (1 - t)) ** 0.25
         reveal_rate = (1 + backward) / t
         remask_rate = backward / (1 - t)
         step = min(longest_step, 1 / (reveal_rate + remask_rate))
-        transitions.append(Transition(t, step * reveal_rate, step * remask_rate))
+        steps.append((t, step * reveal_rate, step * remask_rate))
         t -= step
-    return Remasking(transitions, t)
+    return Remasking(torch.tensor(steps, dtype=torch.float64, device="cpu"), t)

@@ -59,7 +59,7 @@ def sampler(
     grid = torch.linspace(1, eps, steps + 1, dtype=torch.float64, device="cpu")
     if rule := _remasking_rule(sampling):
         checks.one_of(f"with config.sampling.sampler={rule!r}, config.noise.type", noise_type, "loglinear")
-        return _remdm.on_grid(rule, sampling, grid.tolist())
+        return _remdm.on_grid(rule, sampling, grid)
     leftover = float(schedule.mask_rate(grid[-1]) / schedule.mask_rate(grid[0]))
     if leftover > _NOTABLE_LEFTOVER and hasattr(sampling, "noise_removal"):
         warnings.warn(

@@ -16,9 +16,9 @@ from mdm_kernels import sample_probs, sample_scored, uniform_step
 from mdm_kernels._core import checks, options
 from mdm_kernels._core.options import DrawOptions
 from mdm_kernels._ops.entropy_bound_step import step_and_accepted
+from mdm_kernels._ops.sample import score_rows
 from mdm_kernels.compat import _arguments
 from mdm_kernels.compat._block_refinement import refine
-from mdm_kernels.compat._row_stats import row_stats
 
 try:
     # A pipeline finds how to load a saved scheduler by looking for this base class in the scheduler's module.
@@ -147,7 +147,9 @@ def _own_and_best_other(logits: Tensor, x: Tensor, alpha: float) -> Tensor:
 
     The second largest probability is a difference of two statistics, so they are needed in float64.
     """
-    stats = row_stats(logits, {"temperature": 0.0, "check": _arguments.can_check(logits)}, given=x, force_float64=True)
+    _, stats = score_rows(
+        logits, {"temperature": 0.0, "seed": 0, "check": _arguments.can_check(logits)}, given=x, force_float64=True
+    )
     second = (stats.margin_deficit + stats.logprob.expm1()).clamp(min=0)
     other = torch.where(stats.argmax == x, second, stats.logprob.exp())
     # Leaving a position out divides its own token's weight by this.

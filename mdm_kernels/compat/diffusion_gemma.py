@@ -12,7 +12,7 @@ from mdm_kernels import entropy_bound_step
 from mdm_kernels._core import devices
 from mdm_kernels._core.runner import CHUNK_ELEMENTS, TOO_CLOSE
 from mdm_kernels._extras import require
-from mdm_kernels.compat._row_stats import row_stats
+from mdm_kernels._ops.sample import score_rows
 
 __all__ = ["patch", "unpatch"]
 
@@ -87,7 +87,7 @@ def _denoising_step(
     canvas = entropy_bound_step(
         current_canvas, logits, entropy_bound=sampler.entropy_bound, given=frozen, temperature=temperature
     )
-    stats = row_stats(logits, {"temperature": temperature, "check": True}, where=~frozen)
+    _, stats = score_rows(logits, {"temperature": temperature, "seed": 0, "check": True}, where=~frozen)
     argmax = torch.where(frozen, argmax_canvas, stats.argmax.nan_to_num().long())
     conditioning = _tempered(logits, temperature, self.model.decoder.embed_tokens.weight.dtype)
     if diffusion_stopping_criteria is None:
@@ -138,5 +138,5 @@ def _is_confident(logits: Tensor, temperature: float, entropies: Tensor, thresho
     if devices.can_look_at(close) and not close.any():
         return means < threshold
     in_doubt = close[:, None].expand(entropies.shape)
-    exact = row_stats(logits, {"temperature": temperature}, where=in_doubt, force_float64=True)
+    _, exact = score_rows(logits, {"temperature": temperature, "seed": 0}, where=in_doubt, force_float64=True)
     return torch.where(close, exact.entropy.mean(1), means) < threshold

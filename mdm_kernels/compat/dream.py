@@ -52,6 +52,6 @@ def sample_tokens(
         "seed": None if temperature else 0,  # Like upstream, only a positive temperature moves torch's generator.
         "check": _arguments.can_check(checks.tensor("logits", logits)),
     }
-    draw = score_rows(logits, None, Scores.FILTERED if top_p > 0 else Scores.PROCESSED, options)
-    confidence = -draw.entropy if neg_entropy else draw.margin if margin_confidence else draw.logprob.exp()
-    return confidence.to(logits.dtype), draw.token
+    token, stats = score_rows(logits, options, Scores.FILTERED if top_p > 0 else Scores.PROCESSED)
+    confidence = -stats.entropy if neg_entropy else stats.margin if margin_confidence else stats.logprob.exp()
+    return confidence.to(logits.dtype), token

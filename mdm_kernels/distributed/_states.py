@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdm_kernels._core import checks
+from mdm_kernels._core.limits import DTYPES
 from mdm_kernels._decode.caches import Cache, Span
-from mdm_kernels._decode.model import Denoiser, facts_of
+from mdm_kernels._decode.model import Denoiser, checked_logits, facts_of
 from mdm_kernels._decode.record import Generation
 from mdm_kernels.distributed._ranks import Ranks
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_OUTPUT = "the denoiser's output"
 _NO_LOGITS = (0, 0)  # In place of V and the index of a dtype.
 
 
@@ -62,13 +62,6 @@ class _Lockstep:
         return result
 
 
-def _checked(logits: Tensor, leading: torch.Size, device: torch.device) -> Tensor:
-    shape = checks.rows("the denoiser's output", logits, device).shape
-    if shape[:-1] != leading:
-        raise ValueError(f"the denoiser's output must have shape [{leading[0]}, {leading[1]}, V], got {list(shape)}")
-    return logits
-
-
 class _Exchange:
     """One model call. Rank r computes the states [bounds[r], bounds[r + 1]), and every rank gets all their rows."""
 
@@ -99,8 +92,8 @@ class _Exchange:
         own = self._positions[self.share]
         if not len(own):
             return self._fingerprint, *_NO_LOGITS
-        self._mine = _checked(compute(self.share), own.shape, own.device)[self._is_distinct[self.share]]
-        return self._fingerprint, self._mine.shape[1], _DTYPES.index(self._mine.dtype)
+        self._mine = checked_logits(_OUTPUT, compute(self.share), own.shape, own.device)[self._is_distinct[self.share]]
+        return self._fingerprint, self._mine.shape[1], DTYPES.index(self._mine.dtype)
 
     def _make_room(self, formats: list[tuple[int, int]]) -> tuple[int, int, int]:
         vocabulary, dtype = formats[0]  # Rank 0 always has a state.
@@ -108,9 +101,9 @@ class _Exchange:
             if other not in (formats[0], _NO_LOGITS):
                 raise ValueError(
                     f"the denoiser's output must be alike on every rank, but rank 0 has V = {vocabulary:,} in "
-                    f"{_DTYPES[dtype]} and rank {rank} has V = {other[0]:,} in {_DTYPES[other[1]]}"
+                    f"{DTYPES[dtype]} and rank {rank} has V = {other[0]:,} in {DTYPES[other[1]]}"
                 )
-        self._rows = self._positions.new_empty(sum(self._sizes), vocabulary, dtype=_DTYPES[dtype])
+        self._rows = self._positions.new_empty(sum(self._sizes), vocabulary, dtype=DTYPES[dtype])
         if self._mine is not None:
             self._rows.split(self._sizes)[self._ranks.rank].copy_(self._mine)
         return self._fingerprint, *_NO_LOGITS
@@ -166,5 +159,5 @@ class SharedDenoiser:
         return {name: value if name in self._shared else value[share] for name, value in keywords.items()}
 
     def _logits_of_whole_pass(self, x: Tensor, t: Tensor, positions: Tensor, **keywords: Any) -> Tensor:
-        logits = _checked(self._denoiser(x, t, **keywords), x.shape, x.device)
+        logits = checked_logits(_OUTPUT, self._denoiser(x, t, **keywords), x.shape, x.device)
         return logits[torch.arange(len(x), device=x.device)[:, None], positions]

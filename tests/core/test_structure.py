@@ -67,10 +67,6 @@ def test_each_struct_has_the_fields_of_its_record():
         assert fields == [*records[name]._fields, *extra], name
 
 
-def test_a_draws_scores_are_the_first_statistics():
-    assert mk.Draw._fields[1:] == kernels.RowStats._fields[:3]
-
-
 def imports():
     """module -> the package's modules that it imports at any depth, even for types alone."""
     paths = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mdm_kernels as mk
+from mdm_kernels._ops.sample import score_rows
 from mdm_kernels.compat._block_refinement import refine
-from mdm_kernels.compat._row_stats import row_stats
 from tests.ecosystem.calls import CALLS, assert_same, differ, every_call, inputs
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def test_every_op_passes_opcheck():
     with OurOps() as recorded:
         every_call(x.T.contiguous().T, logits.requires_grad_(), seed=torch.arange(3), offset=5)
         mk.compat.fast_dllm.get_transfer_index(logits, 0.5, "low_confidence", (x == 18).T.contiguous().T, x, None, 0.2)
-        row_stats(logits, {}, where=x >= 0, given=x.T.contiguous().T)
+        score_rows(logits, {"seed": 0}, where=x >= 0, given=x.T.contiguous().T)
         refine(x.T.contiguous().T, logits, (x == 18).T.contiguous().T, x[:, 0], 0.3, 0.2, {"seed": 1})
         mk.log_prob(logits, x).sum().backward()
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("mdm_kernels::")}
