@@ -76,7 +76,7 @@ wheel: $(VENV)/.wheel
 
 # For a GPU machine with no network: it uses that machine's own Python, torch and Triton.
 gpu-check:
-	PATH="$(subst $(CURDIR)/$(VENV)/bin:,,$(PATH))" $(PYTHON) scripts/gpu_check.py $(ARGS)
+	PATH="$(subst $(CURDIR)/$(VENV)/bin:,,$(PATH))" $(PYTHON) -B -m scripts.gpu_check $(ARGS)
 
 $(VENV)/.wheel: $(LOCK)
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""scripts/gpu_check.py never calls a check passed that was not, and keeps to its time. These need no GPU."""
+"""`make gpu-check` never calls a check passed that was not, and keeps to its time. These need no GPU."""
 
 import json
 import os
@@ -9,23 +9,33 @@ import time
 import filelock
 import pytest
 
-from scripts import gpu_check
+from scripts.gpu_check import processes, steps
+from scripts.gpu_check.__main__ import run_stages
+from scripts.gpu_check.report import Report, outcome
+from scripts.gpu_check.steps import Check
 
 ONLY_XDIST = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "xdist.plugin"}
 
 
 def python(code):
-    return [sys.executable, "-c", code], dict(os.environ)
+    return [sys.executable, "-c", code]
+
+
+def run_the_check(output):
+    command = [sys.executable, "-m", "scripts.gpu_check", "--output", output]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=steps.ROOT, env=environment, capture_output=True, text=True)
 
 
 def test_a_command_that_hangs_is_ended_and_keeps_its_output(tmp_path):
     hanging = python("import os, time; print(os.getpid(), flush=True); time.sleep(600)")
-    late, quick = gpu_check.run_all([hanging, python("raise SystemExit(4)")], tmp_path, time.monotonic() + 2)
+    commands = [hanging, python("raise SystemExit(4)")]
+    late, quick = Check(tmp_path, False, 1).run_all(commands, time.monotonic() + 2)
     assert (late.status, quick.status) == (None, 4)
     with pytest.raises(ProcessLookupError):
         os.kill(int(late.output), 0)
-    assert gpu_check.outcome([late])["status"] == "incomplete"
-    assert gpu_check.outcome([late, quick])["status"] == "failed"
+    assert outcome([late])["status"] == "incomplete"
+    assert outcome([late, quick])["status"] == "failed"
 
 
 @pytest.mark.parametrize(
@@ -33,8 +43,8 @@ def test_a_command_that_hangs_is_ended_and_keeps_its_output(tmp_path):
     [(["passed"] * 2, "passed"), (["incomplete", "passed"], "incomplete"), (["failed", "incomplete"], "failed")],
 )
 def test_the_worst_step_decides(tmp_path, statuses, overall):
-    steps = [(str(n), lambda deadline, status=status: {"status": status}, 1.0) for n, status in enumerate(statuses)]
-    assert gpu_check.check(steps, 10, tmp_path / "out.json", False) == overall
+    stage = {str(n): lambda deadline, status=status: {"status": status} for n, status in enumerate(statuses)}
+    assert run_stages({1: stage}, 10, Report(tmp_path / "out.json", False)) == overall
     stored = json.loads((tmp_path / "out.json").read_text())
     assert (stored["version"], stored["status"], len(stored["steps"])) == (1, overall, 2)
 
@@ -42,7 +52,8 @@ def test_the_worst_step_decides(tmp_path, statuses, overall):
 def test_failures_are_printed_last(tmp_path, capsys):
     failure = {"status": "failed", "failures": [{"test": "test_it", "text": "assert 1 == 2"}]}
     timings = {"status": "incomplete", "reason": "out of time", "tables": [["a long table"]]}
-    gpu_check.check([("tests", lambda _: failure, 0.5), ("timings", lambda _: timings, 1)], 10, tmp_path / "out", False)
+    stages = {0.5: {"tests": lambda _: failure}, 1: {"timings": lambda _: timings}}
+    run_stages(stages, 10, Report(tmp_path / "out", False))
     shown = capsys.readouterr().out
     assert shown.index("a long table") < shown.rindex("out of time") < shown.index("assert 1 == 2")
     assert shown.splitlines()[-2] == "FAILED test_it"
@@ -50,20 +61,20 @@ def test_failures_are_printed_last(tmp_path, capsys):
 
 @pytest.mark.parametrize(("tritons", "status"), [("a text", "passed"), ("another text", "failed")])
 def test_both_backends_must_write_the_references_text(tmp_path, monkeypatch, tritons, status):
-    def write_texts(jobs, folder, deadline):
-        return [gpu_check.Done(0, tritons if command[-1] == "triton" else "a text") for command, _ in jobs]
+    def write_text(command, *_):
+        return processes.Done(0, tritons if command[-1] == "triton" else "a text")
 
-    monkeypatch.setattr(gpu_check, "run_all", write_texts)
-    assert gpu_check.Check(tmp_path, False, 1).generate(0)["status"] == status
+    monkeypatch.setattr(processes, "run", write_text)
+    assert Check(tmp_path, False, 1).generate(0)["status"] == status
 
 
 def test_an_interrupted_run_leaves_its_steps_and_is_not_called_passed(tmp_path):
     def interrupt(deadline):
         raise KeyboardInterrupt
 
-    steps = [("build", lambda deadline: {"status": "passed"}, 0.5), ("tests", interrupt, 1.0)]
+    stages = {0.5: {"build": lambda deadline: {"status": "passed"}}, 1: {"tests": interrupt}}
     with pytest.raises(KeyboardInterrupt):
-        gpu_check.check(steps, 10, tmp_path / "out.json", False)
+        run_stages(stages, 10, Report(tmp_path / "out.json", False))
     stored = json.loads((tmp_path / "out.json").read_text())
     assert (stored["status"], list(stored["steps"])) == ("incomplete", ["build"])
 
@@ -71,8 +82,8 @@ def test_an_interrupted_run_leaves_its_steps_and_is_not_called_passed(tmp_path):
 def test_missing_tools_are_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr(gpu_check, "missing", lambda *modules: ["hypothesis"])
-    check = gpu_check.Check(tmp_path, False, 1)
+    monkeypatch.setattr(steps, "missing", lambda *modules: ["hypothesis"])
+    check = Check(tmp_path, False, 1)
     assert check.sanitizer(0) == {"status": "incomplete", "reason": "compute-sanitizer was not found"}
     assert check.tests(0) == {"status": "incomplete", "reason": "needs hypothesis"}
 
@@ -90,12 +101,12 @@ def test_a_sanitizer_that_checked_nothing_has_not_passed(tmp_path, monkeypatch, 
     (tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "compute-sanitizer").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert gpu_check.Check(tmp_path, False, 1).sanitizer(time.monotonic() + 60)["status"] == status
+    assert Check(tmp_path, False, 1).sanitizer(time.monotonic() + 60)["status"] == status
 
 
 def test_the_processes_share_out_every_test_and_report_a_failure(tmp_path):
-    check = gpu_check.Check(tmp_path, False, 2)
-    gpu_check.copy(("scripts",), check.site)
+    check = Check(tmp_path, False, 2)
+    steps.copy(("scripts",), check.site)
     (check.site / "tests" / "gpu").mkdir(parents=True)
     (check.site / "tests" / "gpu" / "test_some.py").write_text(
         "import pytest\n"
@@ -112,8 +123,8 @@ def test_the_processes_share_out_every_test_and_report_a_failure(tmp_path):
 
 def test_a_failure_is_kept_when_time_then_runs_out(tmp_path, monkeypatch):
     """Catches a pytest that is killed before it writes its report, which would turn a failure into "incomplete"."""
-    check, hanging, real = gpu_check.Check(tmp_path, False, 1), tmp_path / "hanging", gpu_check._wait
-    gpu_check.copy(("scripts",), check.site)
+    check, hanging, real = Check(tmp_path, False, 1), tmp_path / "hanging", processes._wait
+    steps.copy(("scripts",), check.site)
     (check.site / "tests" / "gpu").mkdir(parents=True)
     (check.site / "tests" / "gpu" / "test_some.py").write_text(
         "import pathlib, time, pytest\n"
@@ -128,7 +139,7 @@ def test_a_failure_is_kept_when_time_then_runs_out(tmp_path, monkeypatch):
         time.sleep(1)  # The worker's report of the failure is on its way.
         return real(process, deadline)
 
-    monkeypatch.setattr(gpu_check, "_wait", wait_until_it_hangs)
+    monkeypatch.setattr(processes, "_wait", wait_until_it_hangs)
     check.environment.update(ONLY_XDIST)
     step = check.tests(0)
     assert (step["status"], step["counts"]) == ("failed", {"failed": 1})
@@ -136,8 +147,7 @@ def test_a_failure_is_kept_when_time_then_runs_out(tmp_path, monkeypatch):
 
 def test_with_no_gpu_it_says_so_and_keeps_earlier_results(tmp_path):
     (tmp_path / "out.json").write_text("earlier")
-    command = [sys.executable, gpu_check.__file__, "--output", str(tmp_path / "out.json")]
-    done = subprocess.run(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    done = run_the_check(tmp_path / "out.json")
     assert done.returncode == 1
     assert "PyTorch finds no GPU" in done.stdout
     assert (tmp_path / "out.json").read_text() == "earlier"
@@ -146,7 +156,7 @@ def test_with_no_gpu_it_says_so_and_keeps_earlier_results(tmp_path):
 def test_a_second_check_on_the_same_output_is_refused(tmp_path):
     output = tmp_path / "out.json"
     with filelock.FileLock(tmp_path / ".out.json.lock"):
-        done = subprocess.run([sys.executable, gpu_check.__file__, "--output", output], capture_output=True, text=True)
+        done = run_the_check(output)
     assert (done.returncode, done.stdout) == (2, "")
     assert f"another run is writing {output}: wait for it, or choose another --output" in done.stderr
     assert not output.exists()

@@ -18,7 +18,9 @@ from unittest import mock
 from mdm_kernels.cli import main
 from mdm_kernels.models import load
 from mdm_kernels.models._training import Training
-from scripts import gpu_check
+from scripts.gpu_check import steps
+from scripts.gpu_check.__main__ import run_stages
+from scripts.gpu_check.report import Report
 from tests.analysis.scorers import save_tiny_scorer
 from tests.models import families
 from tests.released import runs
@@ -97,10 +99,10 @@ def record_evaluation():
 def record_gpu_check():
     """A rehearsal without the slow steps that build and test."""
     with tempfile.TemporaryDirectory() as folder:
-        check = gpu_check.Check(Path(folder), rehearsal=True, jobs=1)
-        check.environment["PYTHONPATH"] = str(gpu_check.ROOT)
-        steps = [(name, getattr(check, name), 1.0) for name in ("machine", "doctor", "timings", "sanitizer")]
-        gpu_check.check(steps, 580, Path("gpu-check.json"), rehearsal=True)
+        check = steps.Check(Path(folder), rehearsal=True, jobs=1)
+        check.environment["PYTHONPATH"] = str(steps.ROOT)
+        stage = {name: getattr(check, name) for name in ("machine", "doctor", "timings", "sanitizer")}
+        run_stages({1: stage}, 580, Report(Path("gpu-check.json"), rehearsal=True))
 
 
 if __name__ == "__main__":

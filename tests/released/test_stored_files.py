@@ -15,7 +15,9 @@ from safetensors.torch import load_file, save_file
 import mdm_kernels as mk
 from benchmarks import _parts
 from mdm_kernels._bench import machine, report
-from scripts import gpu_check
+from scripts.gpu_check.__main__ import run_stages
+from scripts.gpu_check.report import Report
+from scripts.gpu_check.steps import Check
 from tests.analysis.scorers import save_tiny_scorer
 from tests.models import families
 from tests.models.samples import command
@@ -220,11 +222,11 @@ def test_an_audits_json_makes_a_report_and_the_same_command_finds_the_same(capsy
 
 def test_a_gpu_checks_steps_give_the_same_file_and_its_timings_their_tables(tmp_path):
     then = released("gpu-check.json")
-    steps = [(name, lambda deadline, step=step: step, 1.0) for name, step in then["steps"].items()]
-    assert gpu_check.check(steps, 10, Path("again.json"), then["rehearsal"]) == then["status"]
+    stage = {name: lambda deadline, step=step: step for name, step in then["steps"].items()}
+    assert run_stages({1: stage}, 10, Report(Path("again.json"), then["rehearsal"])) == then["status"]
     assert fields(read("again.json")) >= fields(then)
     assert read("again.json")["format"] == then["format"]
-    found = gpu_check.Check(tmp_path, True, 1).machine(time.monotonic() + 300)
+    found = Check(tmp_path, True, 1).machine(time.monotonic() + 300)
     assert found.keys() >= then["steps"]["machine"].keys() - {"seconds"}
     timings = then["steps"]["timings"]
     assert [words(shown(one)) for one in timings["bench"]] == [words("\n".join(lines)) for lines in timings["tables"]]
