@@ -19,6 +19,20 @@ enable_language(CUDA)
 
 pybind11_add_module(_cuda_native NO_EXTRAS module.cpp choose.cu classes.cu draw.cu filter.cu redo.cu select.cu gradient.cu)
 set_target_properties(_cuda_native PROPERTIES CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Static)
+
+# The source is the same from sm_80 on, so those targets share one pass of the front end, which takes most of the time.
+set(from_sm_80 "^([89][0-9]|[1-9][0-9][0-9])-real$")
+set(sharing ${CMAKE_CUDA_ARCHITECTURES})
+set(others ${CMAKE_CUDA_ARCHITECTURES})
+list(FILTER sharing INCLUDE REGEX "${from_sm_80}")
+list(FILTER others EXCLUDE REGEX "${from_sm_80}")
+list(TRANSFORM sharing REPLACE "${from_sm_80}" "--generate-code=arch=compute_80,code=sm_\\1")
+if(NOT others)
+  set(others OFF)
+endif()
+set_target_properties(_cuda_native PROPERTIES CUDA_ARCHITECTURES "${others}")
+target_compile_options(_cuda_native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${sharing}>")
+
 # No fast math, ever: the error bounds need subnormals, NaN and the order of the sums as written.
 target_compile_options(_cuda_native PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

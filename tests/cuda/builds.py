@@ -43,9 +43,11 @@ def sources(*folders):
     return sorted(path for folder in (CSRC / "common", CSRC / "cuda", *folders) for path in folder.iterdir())
 
 
-def kernel_units(csrc):
-    """Arguments that make a host compiler build the kernels under `csrc`."""
-    return [f"-I{csrc}", "-xc++", *sorted((csrc / "cuda").glob("*.cu"))]
+def kernel_unit(csrc, folder):
+    """Arguments that make a host compiler build the kernels under `csrc`. As one unit they take half the time."""
+    unit = folder / "kernels.cpp"
+    unit.write_text("".join(f'#include "cuda/{path.name}"\n' for path in sorted((csrc / "cuda").glob("*.cu"))))
+    return [f"-I{csrc}", unit]
 
 
 def cached(name, inputs, build):

@@ -32,7 +32,7 @@ def _native(fault=None):
 
     def build_kernels(folder):
         csrc = _planted(folder, *fault) if fault else builds.CSRC
-        builds.run(*kernels, bound, *builds.kernel_units(csrc), "-o", folder / "emulated.so")
+        builds.run(*kernels, bound, *builds.kernel_unit(csrc, folder), "-o", folder / "emulated.so")
 
     inputs = [*builds.sources(builds.EMULATOR), binding, pybind11.__version__]
     bound = builds.cached("cuda-binding", inputs, build_binding) / "module.o"

@@ -122,7 +122,7 @@ def driver(sanitizers, *defines):
         plant(folder / "cuda")
         (folder / "switch.h").write_text(SWITCH)
         builds.run(compiler, "-O1", "-c", builds.EMULATOR / "scheduler.cpp", "-o", folder / "scheduler.o")
-        units = [folder / "scheduler.o", DRIVER / "main.cpp", *builds.kernel_units(folder)]
+        units = [folder / "scheduler.o", DRIVER / "main.cpp", *builds.kernel_unit(folder, folder)]
         builds.run(compiler, *flags, "-include", folder / "switch.h", *units, "-o", folder / "driver")
 
     inputs = [*builds.sources(builds.EMULATOR, DRIVER), flags, FAULTS, SWITCH]
