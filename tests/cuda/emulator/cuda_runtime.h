@@ -152,12 +152,13 @@ T __reduce_max_sync(unsigned mask, T value, int line = __builtin_LINE()) {
 }
 #endif
 
-// Atomics order nothing, as on a GPU. Blocks run one after another, so a fence has nothing to do.
+// Atomics order nothing without fences, as on a GPU.
 
-inline void __threadfence() {}
+inline void __threadfence() { emulator::fence(); }
 
 template <class T, class Change>
 T atomically(T* address, Change change) {
+  emulator::note_atomic(address);
   const T old = __atomic_load_n(address, __ATOMIC_RELAXED);
   __atomic_store_n(address, change(old), __ATOMIC_RELAXED);
   return old;

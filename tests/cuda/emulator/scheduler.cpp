@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <mutex>
 
 // Null unless ThreadSanitizer is linked in.
@@ -40,18 +40,32 @@ struct Fiber {
   Wait wait;
   int line;
   unsigned exchanges, warp_syncs, block_syncs;
+  bool fenced;        // Since it last waited.
+  void* last_atomic;  // Its address.
 };
 
-Fiber host, fibers[kMostThreads];
+// Blocks run one after another, but ThreadSanitizer must not take that for an order. So under it they alternate between
+// two multiprocessors, which have nothing in common.
+struct Multiprocessor {
+  Fiber fibers[kMostThreads];
+  void* shared_memory;
+  unsigned blocks_run;
+  // Two of each, used in turn: one thread may reach the next meeting before another has left the last.
+  char warp_order[2][kMostThreads / kLanes], block_order[2], end_order[2];
+};
+
+Multiprocessor multiprocessors[2], *current;
+Fiber host;
 void (*kernel)(void*);
 void* kernel_argument;
 const char* failure;
 unsigned launches;
 bool votes_cast, votes_counted;  // At the next barrier, and at the last.
 
-// Two of each, used in turn: one thread may reach the next meeting before another has left the last.
-uint64_t exchanged[2][kMostThreads];
-char warp_order[2][kMostThreads / kLanes], block_order[2], start_order, end_order;
+uint64_t exchanged[2][kMostThreads];  // Used in turn as well.
+char start_order;
+
+Fiber& own_fiber() { return current->fibers[thread_index.x]; }
 
 void release(void* address) {
   if (__tsan_release) __tsan_release(address);
@@ -83,8 +97,8 @@ __attribute__((noinline)) void transfer(Fiber& from, Fiber& to) {
 }
 
 void pause(Wait wait, int line) {
-  Fiber& self = fibers[thread_index.x];
-  self.wait = wait, self.line = line;
+  Fiber& self = own_fiber();
+  self.wait = wait, self.line = line, self.fenced = false;
   transfer(self, host);
 }
 
@@ -97,8 +111,9 @@ void meet(void* order, Wait wait, int line) {
 void fiber_main() {
   while (true) {
     acquire(&start_order);
+    acquire(&current->end_order[(current->blocks_run + 1) % 2]);  // The last block here is done with shared memory.
     kernel(kernel_argument);
-    release(&end_order);
+    release(&current->end_order[current->blocks_run % 2]);
     pause(Wait::kDone, 0);
   }
 }
@@ -109,6 +124,7 @@ unsigned in_order(unsigned turn, unsigned count) { return launches % 2 ? count -
 bool together(const Fiber& a, const Fiber& b) { return a.wait == b.wait && a.line == b.line; }
 
 void run_warp(unsigned first) {
+  Fiber* const fibers = current->fibers;
   do {
     for (unsigned turn = 0; turn < kLanes && !failure; ++turn) {
       thread_index.x = first + in_order(turn, kLanes);
@@ -120,10 +136,22 @@ void run_warp(unsigned first) {
   } while (!failure && fibers[first].wait == Wait::kWarp);
 }
 
-void run_block() {
+void prepare(Fiber& fiber) {
+  fiber.exchanges = fiber.warp_syncs = fiber.block_syncs = 0;
+  fiber.last_atomic = nullptr;
+  if (fiber.stack) return;
+  fiber.stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (fiber.stack == MAP_FAILED) abort();
+  if (__tsan_create_fiber) fiber.sanitizer_fiber = __tsan_create_fiber(0);
+}
+
+void run_block(size_t shared_bytes) {
   const unsigned warps = block_size.x / kLanes;
-  for (unsigned t = 0; t < block_size.x; ++t) fibers[t].exchanges = fibers[t].warp_syncs = fibers[t].block_syncs = 0;
-  release(&start_order);
+  Fiber* const fibers = current->fibers;
+  for (unsigned t = 0; t < block_size.x; ++t) prepare(fibers[t]);
+  shared_memory = current->shared_memory;
+  // Huge, as any type, if it is read unwritten. ThreadSanitizer would see a memset.
+  std::fill_n(static_cast<volatile uint32_t*>(shared_memory), shared_bytes / 4, 0x7f7f7f7f);
   do {
     for (unsigned turn = 0; turn < warps && !failure; ++turn) run_warp(in_order(turn, warps) * kLanes);
     for (unsigned warp = 1; warp < warps && !failure; ++warp) {
@@ -132,27 +160,39 @@ void run_block() {
     votes_counted = votes_cast;
     votes_cast = false;
   } while (!failure && fibers[0].wait == Wait::kBlock);
-  acquire(&end_order);
+  ++current->blocks_run;
 }
 
 }  // namespace
 
 const uint64_t* exchange(uint64_t value, int line) {
   const unsigned thread = thread_index.x;
-  uint64_t* const values = exchanged[fibers[thread].exchanges++ % 2];
+  uint64_t* const values = exchanged[own_fiber().exchanges++ % 2];
   values[thread] = value;
   pause(Wait::kWarp, line);
   return values + thread / kLanes * kLanes;
 }
 
 void sync_warp(int line) {
-  meet(&warp_order[fibers[thread_index.x].warp_syncs++ % 2][thread_index.x / kLanes], Wait::kWarp, line);
+  meet(&current->warp_order[own_fiber().warp_syncs++ % 2][thread_index.x / kLanes], Wait::kWarp, line);
 }
 
 bool sync_block(int line, bool vote) {
   votes_cast |= vote;
-  meet(&block_order[fibers[thread_index.x].block_syncs++ % 2], Wait::kBlock, line);
+  meet(&current->block_order[own_fiber().block_syncs++ % 2], Wait::kBlock, line);
   return votes_counted;
+}
+
+void fence() {
+  Fiber& self = own_fiber();
+  if (self.last_atomic) acquire(self.last_atomic);
+  self.fenced = true;
+}
+
+void note_atomic(void* address) {
+  Fiber& self = own_fiber();
+  if (self.fenced) release(address);
+  self.last_atomic = address;
 }
 
 void fault(const char* message) {
@@ -168,25 +208,22 @@ const char* run(unsigned blocks, unsigned threads, size_t shared_bytes, void (*b
   }
   static std::mutex one_launch;
   const std::lock_guard<std::mutex> lock(one_launch);
-  for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber) {
-    if (fiber->stack) continue;
-    fiber->stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (fiber->stack == MAP_FAILED) abort();
-    if (__tsan_create_fiber) fiber->sanitizer_fiber = __tsan_create_fiber(0);
-  }
   host.started = true;
   if (__tsan_get_current_fiber) host.sanitizer_fiber = __tsan_get_current_fiber();
   kernel = body, kernel_argument = argument, failure = nullptr, ++launches;
   grid_size.x = blocks, block_size.x = threads;
-  shared_memory = malloc(shared_bytes);
+  for (Multiprocessor& one : multiprocessors) one.shared_memory = malloc(shared_bytes);
+  release(&start_order);
   for (unsigned turn = 0; turn < blocks && !failure; ++turn) {
     block_index.x = in_order(turn, blocks);
-    if (shared_bytes) memset(shared_memory, 0x7f, shared_bytes);  // Huge, as any type, if it is read unwritten.
-    run_block();
+    current = &multiprocessors[__tsan_create_fiber ? turn % 2 : 0];
+    run_block(shared_bytes);
   }
-  free(shared_memory);
-  if (failure) {
-    for (Fiber& fiber : fibers) fiber.started = false;
+  for (Multiprocessor& one : multiprocessors) {
+    for (char& order : one.end_order) acquire(&order);
+    free(one.shared_memory);
+    if (!failure) continue;
+    for (Fiber& fiber : one.fibers) fiber.started = false;
   }
   return failure;
 }

@@ -28,6 +28,11 @@ const uint64_t* exchange(uint64_t value, int line);
 void sync_warp(int line);
 bool sync_block(int line, bool vote = false);  // Returns whether any thread voted.
 
+// ThreadSanitizer sees blocks ordered as in PTX's memory model: a fence and then an atomic operation release, and an
+// atomic operation and then a fence acquire.
+void fence();
+void note_atomic(void* address);
+
 // Ends the launch, as a fault on a GPU would.
 [[noreturn]] void fault(const char* message);
 
