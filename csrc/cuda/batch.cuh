@@ -51,6 +51,7 @@ struct Batch {
   Candidates candidates;
   Summary* summaries;  // [rows, tiles].
   double* cutoffs;     // [rows], or null with no filters. Values below them are dropped. NaN if float32 was unsure.
+  double* runners_up;  // [rows, tiles], with cutoffs: the second largest value of each tile, before filters.
   Redo redo;
   uint32_t* arrivals;  // [rows]: how many blocks have done their part of each.
   uint32_t counters;   // From redo.counts on. They are cleared by the first launch, and `arrivals` are among them.
@@ -83,6 +84,7 @@ struct Batch {
   }
 
   MDM_DEVICE Summary* summaries_of(uint32_t i) const { return summaries + int64_t{i} * tiles; }
+  MDM_DEVICE double* runners_up_of(uint32_t i) const { return runners_up + int64_t{i} * tiles; }
 };
 
 MDM_DEVICE Temperature scored_temperature(const Draw& call, const Temperature& drawn) {

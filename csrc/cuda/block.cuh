@@ -56,7 +56,7 @@ MDM_DEVICE Scanned<T> block_scan(T value, Combine combine) {
 // thread calls `count`, an atomic operation that says so. No block waits for another, so any grid will do.
 template <class Count>
 MDM_DEVICE bool arrives_last(Count count) {
-  __syncthreads();  // Between blocks: all of this one's writes come before its count.
+  __syncthreads();  // All of this block's writes come before its count.
   bool last = false;
   if (threadIdx.x == 0) {
     __threadfence();

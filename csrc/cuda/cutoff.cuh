@@ -1,7 +1,7 @@
 // Finds the value below which the filters drop a row's tokens, with no sort.
 //
 // The first scan's summaries give the row's top and mass, and a floor that the cutoff is unlikely to lie below. A block
-// counts or weighs the tokens above that floor in a histogram, reading only the tiles whose tops reach it. It repeats
+// counts or weighs the tokens above that floor in a histogram, reading only the tiles that hold several. It repeats
 // that within the bin where the sum from the top crosses the target, until that bin holds one value.
 #pragma once
 
@@ -29,6 +29,7 @@ class CutoffSearch {
         has_masses_(!batch.exact),
         row_(call, batch.first + i),
         summaries_(batch.summaries_of(i)),
+        runners_up_(batch.runners_up_of(i)),
         tiles_(batch.tiles),
         weigher_{batch.temperature_of(call, i), call.params.weights},
         arrivals_(batch.arrivals + i),
@@ -49,7 +50,7 @@ class CutoffSearch {
     for (int stage = own_.top_k > 0 ? kTopK : kScannedTopP; stage == kTopK || own_.top_p < 1; ++stage) {
       const Real least = params_.top_p_first ? lowest : kept;
       if (stage == kScannedTopP && least > lowest) continue;
-      const Goal goal = stage == kTopK ? Goal{0, own_.top_k - 0.5, least_top_} : top_p_goal(stage, least);
+      const Goal goal = stage == kTopK ? Goal{0, own_.top_k - 0.5, least_known_} : top_p_goal(stage, least);
       if (!(goal.target >= 0)) {
         if (stage == kWeighedTopP) return NAN;
         continue;
@@ -86,17 +87,19 @@ class CutoffSearch {
   };
 
   MDM_DEVICE Real top_of(int tile) const { return static_cast<Real>(summaries_[tile].top); }
+  MDM_DEVICE Real runner_up_of(int tile) const { return static_cast<Real>(runners_up_[tile]); }
 
   MDM_DEVICE void find_tops() {
     Real most = -kInfinity, least = kInfinity;
 #pragma unroll 4
     for (int tile = lane(); tile < tiles_; tile += kLanes) {
-      const Real top = top_of(tile);
+      const Real top = top_of(tile), runner_up = runner_up_of(tile);
+      const Real lower = runner_up > nothing(params_) ? runner_up : top;
       most = fmax(most, top);
-      if (top > nothing(params_)) least = fmin(least, top);
+      if (lower > nothing(params_)) least = fmin(least, lower);
     }
     top_ = team_max(most);
-    least_top_ = -team_max(-least);
+    least_known_ = -team_max(-least);
   }
 
   // 0 if the scan took none.
@@ -110,22 +113,28 @@ class CutoffSearch {
     return team_sum(mass);
   }
 
-  // Calls visit(index) on this warp's share of the tiles that may hold a value from `least` up.
-  template <class Visit>
-  MDM_DEVICE void for_each_tile(Real least, int slice, int slices, Visit visit) const {
-    const auto is_live = [&](int index) {
-      const bool live = top_of(index) >= least;  // Fault site: tile_live
-      return live;
+  // Goes through this warp's share of the values from `least` up. Where a tile has one, a lane calls take(value). Where
+  // it has several, the warp calls read(index).
+  template <class Take, class Read>
+  MDM_DEVICE void for_each_tile(Real least, int slice, int slices, Take take, Read read) const {
+    const auto has_several = [&](int index) {
+      const bool several = runner_up_of(index) >= least;  // Fault site: has_several
+      return several;
     };
     const int worker = warp_in_block() * slices + slice, workers = warps_in_block() * slices;
-    for_each_live(tiles_, worker, workers, is_live, [&](int index) { row_.prefetch_tile<Real>(index * kTile); });
-    for_each_live(tiles_, worker, workers, is_live, visit);
+    for_each_live(tiles_, worker, workers, has_several, [&](int index) { row_.prefetch_tile<Real>(index * kTile); });
+    for (int index = worker + lane() * workers; index < tiles_; index += kLanes * workers) {
+      const bool has_any = top_of(index) >= least;  // Fault site: has_any
+      if (has_any && !has_several(index)) take(top_of(index));
+    }
+    for_each_live(tiles_, worker, workers, has_several, read);
   }
 
   MDM_DEVICE double mass_from(Real least) const {
     const auto frame = weigher_.frame(top_);
     double mass = 0;
-    for_each_tile(least, 0, 1, [&](int index) {
+    const auto add_top = [&](Real top) { mass += weigher_.weight(top, frame); };
+    for_each_tile(least, 0, 1, add_top, [&](int index) {
       Tile<Real> tile(row_, index);
       tile.drop_below(least, nothing(params_));
       tile.for_each_group([&](const Real(&x)[kGroup], int) {
@@ -170,6 +179,7 @@ class CutoffSearch {
   }
 
   MDM_DEVICE void add(const Goal& goal, const Range<Real>& range, Real x) const {
+    if (!range.contains(x)) return;
     const uint64_t amount = goal.scale ? __double2ull_rn(weigher_.weight(x, weigher_.frame(top_)) * goal.scale) : 1;
     histogram_.add(range.bin(x), x, amount);
   }
@@ -179,7 +189,8 @@ class CutoffSearch {
   MDM_DEVICE void add_tokens(const Goal& goal, const Range<Real>& range) const {
     WarpQueue queue(dynamic_shared<char>() + Histogram<Real>::shared_bytes());
     const auto add_token = [&](int token) { add(goal, range, row_.value<Real>(token)); };
-    for_each_tile(range.least, slice_.number, slice_.count, [&](int index) {
+    const auto add_top = [&](Real top) { add(goal, range, top); };
+    for_each_tile(range.least, slice_.number, slice_.count, add_top, [&](int index) {
       unsigned hits = 0, group_bit = 1;
       Tile<Real>(row_, index).for_each_group([&](const Real(&x)[kGroup], int) {
 #pragma unroll
@@ -199,10 +210,10 @@ class CutoffSearch {
 
   // The one value, from `least` up, at which the sum from the top crosses the target.
   MDM_DEVICE CrossedBin<Real> search(const Goal& goal, Real least) {
-    // Each tile's top is a token, so where the tops alone cross the target, the row has crossed it.
+    // Each tile's top two are tokens, so where they alone cross the target, the row has crossed it.
     Range<Real> range = Range<Real>::of(fmax(goal.floor, least), top_);
-    for (int tile = threadIdx.x; tile < tiles_; tile += blockDim.x) {
-      if (range.contains(top_of(tile))) add(goal, range, top_of(tile));
+    for (int known = threadIdx.x; known < 2 * tiles_; known += blockDim.x) {
+      add(goal, range, known % 2 ? runner_up_of(known / 2) : top_of(known / 2));
     }
     histogram_.finish();
     CrossedBin<Real> crossed = histogram_.cross(0, goal.target);
@@ -227,14 +238,16 @@ class CutoffSearch {
   const bool needed_, has_masses_;
   const Row row_;
   const Summary* const summaries_;
+  const double* const runners_up_;
   const int tiles_;
   const Weigher<Real> weigher_;
   uint32_t* const arrivals_;
   Histogram<Real>& histogram_;
   Slice<Real> slice_;
   bool retired_ = false;  // Another of the row's blocks has gone on with the search.
-  Real top_, least_top_;
-  double total_;  // The amount of all the tokens that top-p chooses from.
+  Real top_;
+  Real least_known_;  // Among the tiles' tops and runners-up.
+  double total_;      // The amount of all the tokens that top-p chooses from.
 };
 
 }  // namespace mdm::cuda

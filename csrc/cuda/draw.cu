@@ -31,10 +31,12 @@ bool needs_float64(const Draw& call) {
 }
 
 // A selection's batches hold whole sequences, and at least one.
-int64_t rows_per_batch(const Queue& queue, const Rows& rows, int width) {
+int64_t rows_per_batch(const Queue& queue, const Draw& call, int width) {
+  const Rows& rows = call.rows;
   const int64_t tiles = tiles_in(rows.vocabulary), unit = std::max(width, 1);
   if (unit * tiles > kMostTiles) throw std::length_error("mdm_kernels: one sequence has more than 2^40 logits");
-  const int64_t bytes_per_row = (tiles + 1) * sizeof(Summary);  // A row's other arrays take less than one summary.
+  const int64_t bytes_per_tile = sizeof(Summary) + (call.params.filtered() ? sizeof(double) : 0);
+  const int64_t bytes_per_row = (tiles + 1) * bytes_per_tile;  // A row's other arrays take less than one summary.
   const int64_t room = std::min({queue.draw_workspace / bytes_per_row, rows.size, kMostTiles / tiles});
   return std::max(room / unit, int64_t{1}) * unit;
 }
@@ -42,11 +44,16 @@ int64_t rows_per_batch(const Queue& queue, const Rows& rows, int width) {
 // The first batch, which is the largest.
 Batch batch_in(Arrays& arrays, const Queue& queue, const Draw& call, int width) {
   Batch batch = {};
-  batch.rows = rows_per_batch(queue, call.rows, width);
+  batch.rows = rows_per_batch(queue, call, width);
   batch.width = width;
   batch.tiles = tiles_in(call.rows.vocabulary);
   batch.summaries = arrays.take<Summary>(int64_t{batch.rows} * batch.tiles);
-  batch.cutoffs = arrays.take<double>(batch.rows);
+  // Not `needs_cutoffs`: a selection's draws ask for different scores, and share one workspace.
+  const bool filtered = call.params.filtered();  // Fault site: room_to_filter
+  if (filtered) {
+    batch.cutoffs = arrays.take<double>(batch.rows);
+    batch.runners_up = arrays.take<double>(int64_t{batch.rows} * batch.tiles);
+  }
   const int64_t listed = int64_t{Redo::kRounds} * batch.rows;  // Fault site: room_for_lists
   batch.counters = Redo::kRounds + batch.rows + (width ? batch.rows / width : 0);
   batch.redo.counts = arrays.take<uint32_t>(batch.counters);
@@ -64,7 +71,9 @@ void launch_scan(const Queue& queue, const Draw& call, Batch batch) {
   const int64_t wanted = std::min<int64_t>(divide_up(int64_t{batch.rows} * batch.tiles, warps), longest);
   batch.span = divide_up(batch.tiles, divide_up(batch.tiles, wanted));
   const int64_t items = batch.rows * divide_up(batch.tiles, batch.span);
-  const Shape shape{divide_up(items, kScanThreads / kLanes), kScanThreads, kScanBlocks<Real, kGumbel, kScored>};
+  const int for_runners_up = batch.cutoffs ? kScanThreads * sizeof(Real) : 0;  // Fault site: room_to_deal
+  const Shape shape{divide_up(items, kScanThreads / kLanes), kScanThreads, kScanBlocks<Real, kGumbel, kScored>,
+                    for_runners_up};
   launch(queue, shape, scan_kernel<Real, kGumbel, kScored>, call, batch);
 }
 
@@ -79,7 +88,7 @@ void scan(const Queue& queue, const Draw& call, const Batch& batch) {
   }
 }
 
-// The scan that filters need first: it gives the tops, the masses for top-p, and the scores that no filter changes.
+// The scan that filters need first: it gives each tile's top two, the masses for top-p, and any raw scores.
 Draw survey_for(const Draw& call, bool exact) {
   Draw survey = call;
   survey.params.gumbel = false;

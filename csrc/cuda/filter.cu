@@ -25,7 +25,7 @@ MDM_DEVICE void rescan(const Draw& call, const Batch& batch, uint32_t i, Real cu
   if (cutoff != cutoff || !scanner.depends_on_cutoff()) return;
   for_each_live(
       batch.tiles, warp_in_block() * slices + slice, warps_in_block() * slices,
-      [&](int index) { return !scanner.drop_if_below_cutoff(index); }, [&](int index) { scanner.scan(index); });
+      [&](int index) { return !scanner.update_without_reading(index); }, [&](int index) { scanner.scan(index); });
 }
 
 template <class Real>

@@ -5,11 +5,11 @@
 
 namespace mdm::cuda {
 
-constexpr int kWeighThreads = 128, kWeighWarps = kWeighThreads / kLanes;
+constexpr int kGradientThreads = 128, kGradientWarps = kGradientThreads / kLanes;
 template <class Real>
-constexpr int kWeighBlocks = sizeof(Real) == 4 ? 4 : 3;
+constexpr int kGradientBlocks = sizeof(Real) == 4 ? 4 : 3;
 // A row's curve costs as much as a tile does, so a warp takes several.
-constexpr int kLongestWeighSpan = 8;
+constexpr int kLongestGradientSpan = 8;
 
 MDM_INLINE int staging_bytes(Format format) { return kTile * element_bytes(format); }
 
@@ -158,7 +158,8 @@ MDM_DEVICE void gradient_span(const Gradient& call, int64_t n, int from, int to)
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kWeighThreads, kWeighBlocks<Real>) gradient_kernel(const Gradient call, int span) {
+__global__ void __launch_bounds__(kGradientThreads, kGradientBlocks<Real>)
+    gradient_kernel(const Gradient call, int span) {
   const int tiles = tiles_in(call.draw.rows.vocabulary), spans = (tiles + span - 1) / span;
   for (int64_t item = warp_in_grid(); item < call.draw.rows.size * spans; item += warps_in_grid()) {
     const int from = item % spans * span;
@@ -171,11 +172,12 @@ namespace {
 template <class Real>
 void launch_gradient(const Queue& queue, const Gradient& call) {
   const Rows& rows = call.draw.rows;
-  const int64_t tiles = tiles_in(rows.vocabulary), warps = queue.multiprocessors * kWeighBlocks<Real> * kWeighWarps;
-  const int64_t wanted = std::min<int64_t>(divide_up(rows.size * tiles, warps), kLongestWeighSpan);
+  const int64_t tiles = tiles_in(rows.vocabulary);
+  const int64_t warps = queue.multiprocessors * kGradientBlocks<Real> * kGradientWarps;
+  const int64_t wanted = std::min<int64_t>(divide_up(rows.size * tiles, warps), kLongestGradientSpan);
   const int span = divide_up(tiles, divide_up(tiles, wanted));
-  const int64_t blocks = divide_up(rows.size * divide_up(tiles, span), kWeighWarps);
-  const Shape shape{blocks, kWeighThreads, kWeighBlocks<Real>, kWeighWarps * staging_bytes(rows.format)};
+  const int64_t blocks = divide_up(rows.size * divide_up(tiles, span), kGradientWarps);
+  const Shape shape{blocks, kGradientThreads, kGradientBlocks<Real>, kGradientWarps * staging_bytes(rows.format)};
   launch(queue, shape, gradient_kernel<Real>, call, span);
 }
 

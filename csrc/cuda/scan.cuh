@@ -26,7 +26,9 @@ class Scanner {
         scored_{scored_temperature(call, drawn_.temperature), false},
         noise_(params_, call.row_keys(batch.first + i)),
         summaries_(batch.summaries_of(i)),
+        runners_up_(batch.runners_up_of(i)),
         cutoff_(cutoff),
+        surveys_(batch.cutoffs),
         filtered_(kPass != Pass::kFirst && batch.cutoffs),
         knows_tops_(kPass == Pass::kExact && batch.has_tops),
         draws_(!drawn_.temperature.greedy && !call.request.take_argmax),
@@ -42,6 +44,12 @@ class Scanner {
     // Float64 has no use for the lane's own.
     const Real own_top = knows_tops_ ? static_cast<Real>(summaries_[index].top) : lane_top(tile);
     const Real top = team_max(own_top);
+    if constexpr (kMaySurvey) {
+      if (surveys_) {
+        const Real runner_up = find_runner_up(tile, own_top, top);
+        if (lane() == 0) runners_up_[index] = runner_up;
+      }
+    }
     double key = no_key();
     Sums scored{0, 0};
     if (is_drawable(top, params_)) {
@@ -65,16 +73,27 @@ class Scanner {
     }
   }
 
-  // Called by one lane, in place of `scan`. If nothing of the tile survives, it updates the summary and returns true.
-  MDM_DEVICE bool drop_if_below_cutoff(int index) const {
-    const bool dropped = static_cast<Real>(summaries_[index].top) < cutoff_;  // Fault site: tile_dropped
-    if (dropped) update(index, no_key(), {0, 0});
-    return dropped;
+  // Called by one lane, in place of `scan`. If nothing of the tile survives, or only its top, it updates the summary
+  // and returns true. A race needs the top's token too, and so the tile.
+  MDM_DEVICE bool update_without_reading(int index) const {
+    const Real top = static_cast<Real>(summaries_[index].top);
+    const bool dropped = top < cutoff_;  // Fault site: tile_dropped
+    if (dropped) {
+      update(index, no_key(), {0, 0});
+      return true;
+    }
+    const bool top_is_alone = static_cast<Real>(runners_up_[index]) < cutoff_;  // Fault site: top_is_alone
+    if (!top_is_alone || (draws_ && gumbel_)) return false;
+    const Sums sums = drawn_.sums_of_top(top);
+    update(index, draws_ ? sums.mass : no_key(), sums);
+    return true;
   }
 
  private:
   // Float64 values and float32 weights. A fused row never holds weights.
   static constexpr bool kFused = sizeof(Real) == 8 && kPass != Pass::kExact;
+  // A survey is the first pass of a filtered draw.
+  static constexpr bool kMaySurvey = kPass == Pass::kFirst && !kGumbel;
   using AnyTile = std::conditional_t<kPass == Pass::kFirst, HeldTile<Real>, Tile<Real>>;
 
   template <bool kSpread>
@@ -98,8 +117,9 @@ class Scanner {
   const Weigher<Real> drawn_, scored_;
   const Noise noise_;
   Summary* const summaries_;
+  double* const runners_up_;
   const Real cutoff_;
-  const bool filtered_, knows_tops_, draws_, gumbel_, raw_, processed_;
+  const bool surveys_, filtered_, knows_tops_, draws_, gumbel_, raw_, processed_;
 };
 
 constexpr int kScanThreads = 128;

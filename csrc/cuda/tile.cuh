@@ -35,6 +35,11 @@ class HeldTile {
     for (int j = 0; j < kStripes; ++j) visit(x_[j], first_ + j * kStripe);
   }
 
+  MDM_DEVICE void copy_lane_to(Real* values) const {
+#pragma unroll
+    for (int i = 0; i < kStripes * kGroup; ++i) values[i] = x_[i / kGroup][i % kGroup];
+  }
+
   MDM_DEVICE void drop_below(Real cutoff, Real gone) {
     fill(x_, [&](int j, int k) { return x_[j][k] < cutoff ? gone : x_[j][k]; });
   }
@@ -94,6 +99,21 @@ MDM_DEVICE Real lane_top(const AnyTile& tile) {
     top = max_or_nan(top, max_or_nan(left, right));
   });
   return top < kInfinity ? top : kInfinity;
+}
+
+// The tile's second largest value, which is its top if that occurs twice. It is either another lane's top, or in the
+// lane that holds the top. That lane deals its values out through shared memory, one to each lane.
+template <class Real>
+MDM_DEVICE Real find_runner_up(const HeldTile<Real>& tile, Real own_top, Real top) {
+  const auto is_first_top = [&](Real x) { return lane() == lowest_bit(__ballot_sync(kAllLanes, x == top)); };
+  Real* const dealt = dynamic_shared<Real>() + threadIdx.x / kLanes * kLanes;
+  const bool holds_top = is_first_top(own_top);
+  if (holds_top) tile.copy_lane_to(dealt);
+  __syncwarp();
+  const Real own = dealt[lane()];
+  __syncwarp();
+  const Real beside_top = is_first_top(own) ? -kInfinity : own;  // Fault site: beside_top
+  return team_max(fmax(beside_top, holds_top ? -kInfinity : own_top));
 }
 
 // Whether a row or a tile with this top has something to draw, and nothing invalid.

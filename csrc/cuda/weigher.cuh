@@ -154,6 +154,9 @@ struct Weigher<double> {
     return {team_sum(factor * mass), kSpread ? team_sum(moment) : 0};
   }
 
+  // `coarse_sums` of a tile that holds nothing but its top.
+  MDM_DEVICE Sums sums_of_top(double) const { return {1, 0}; }
+
   template <bool kSpread>
   MDM_DEVICE Sums sums(const Tile<double>& tile, double, double top) const {
     const double own = frame(top);
@@ -213,6 +216,12 @@ struct Weigher<float> {
   MDM_DEVICE void weigh_each(const float (&x)[kGroup], int row_frame, double (&w)[kGroup]) const {
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) w[k] = weight(x[k], row_frame);
+  }
+
+  // `sums` of a tile that holds nothing but its top.
+  MDM_DEVICE Sums sums_of_top(float top) const {
+    const float r = exponent(top, frame(top)), w = weights ? top : approximate_exp2(r);
+    return {w, w * r * kLn2};
   }
 
   template <bool kSpread>

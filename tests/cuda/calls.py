@@ -10,10 +10,11 @@ from tests.targets import REFERENCE
 KEYS = RngKeys(5, 1)
 
 
-def draw(backend, values, params, scores=Scores.RAW, places=None, uniforms=None):
+def draw(backend, values, params, scores=Scores.RAW, places=None, uniforms=None, bias=None):
     size = len(values if places is None else places)
     given = torch.arange(size) * 37 % values.shape[-1]
-    return backend.draw(Rows(values, size, places), params, KEYS, Request(scores, uniforms=uniforms, given=given))
+    rows = Rows(values, size, places, bias=bias)
+    return backend.draw(rows, params, KEYS, Request(scores, uniforms=uniforms, given=given))
 
 
 def assert_is_reference(backend, values, params, scores=Scores.RAW, **more):

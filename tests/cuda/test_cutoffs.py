@@ -46,7 +46,22 @@ def test_top_k_counts_ties_both_zeros_and_rows_with_too_few_tokens(emulated, voc
         assert_is_reference(emulated(), logits, SamplingParams(top_k=top_k), Scores.PROCESSED)
 
 
-LAWS = [
+@pytest.mark.parametrize("scores", [Scores.NONE, Scores.PROCESSED])
+@pytest.mark.parametrize("bias", [None, torch.full((4, 3000), 0.1, dtype=torch.float64)], ids=["stored", "fused"])
+@pytest.mark.parametrize("gumbel", [False, True])
+def test_a_tile_with_one_survivor_or_two(emulated, gumbel, bias, scores):
+    """The first tile's top two share a group, a lane or only the tile, or tie. Every other tile has one survivor."""
+    logits = torch.zeros(4, 3000)
+    logits[:, [7, 1500, 2999]] = torch.tensor([3.0, 2.75, 2.25])
+    logits[range(4), [6, 263, 8, 775]] = torch.tensor([2.5, 2.5, 2.5, 3.0])
+    places = torch.arange(4).repeat(5)
+    uniforms = torch.linspace(0.05, 0.95, 20, dtype=torch.float64)
+    for options in [{"top_k": 2}, {"top_k": 3}, {"top_k": 4, "top_p": 0.7}, {"min_p": 0.3}]:
+        params = SamplingParams(temperature=0.7, gumbel=gumbel, **options)
+        assert_is_reference(emulated(), logits, params, scores, places=places, uniforms=uniforms, bias=bias)
+
+
+PARAMS = [
     SamplingParams(top_p=0.9123),
     SamplingParams(top_k=7),
     SamplingParams(top_k=4000, top_p=0.6123),
@@ -54,7 +69,7 @@ LAWS = [
 ]
 
 
-@pytest.mark.parametrize("params", LAWS, ids=list("abcd"))
+@pytest.mark.parametrize("params", PARAMS, ids=list("abcd"))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_no_bit_depends_on_how_many_blocks_share_a_row(emulated, dtype, params):
     """One block, with 4 warps or 16, and several. A row that is invalid must release its blocks too."""

@@ -16,7 +16,7 @@ from tests.cuda.calls import KEYS, assert_is_reference, draw
 from tests.rows import DTYPES, f64, mixed_logits, mixed_weights, packed, rng
 from tests.targets import REFERENCE
 
-LAWS = [
+PARAMS = [
     SamplingParams(temperature=0.9),
     SamplingParams(gumbel=True, exclude=(3, 4)),
     SamplingParams(top_k=300, top_p=0.87),
@@ -29,7 +29,7 @@ def assert_same_bits(first, second):
     torch.testing.assert_close(first.table, second.table, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("params", LAWS, ids=list("abcd"))
+@pytest.mark.parametrize("params", PARAMS, ids=list("abcd"))
 def test_no_bit_depends_on_the_grid_or_the_batching(emulated, params):
     """Catches a tile lost between spans, a row lost between batches, and a sum whose order follows the schedule."""
     logits = mixed_logits(23, 11000, torch.bfloat16)
@@ -45,7 +45,7 @@ def test_no_bit_depends_on_the_grid_or_the_batching(emulated, params):
 def test_no_bit_depends_on_alignment(emulated, dtype, vocabulary):
     """Catches a wrong shift for any of the offsets that a row can have in a 16-byte vector."""
     logits, buffer = mixed_logits(2, vocabulary, dtype), torch.full((2, 3200), math.nan, dtype=dtype)
-    for params in LAWS[:2]:
+    for params in PARAMS[:2]:
         expected = assert_is_reference(emulated(), logits, params)
         for offset in range(8):
             view = buffer.fill_(math.nan)[:, offset : offset + vocabulary].copy_(logits)
@@ -64,7 +64,7 @@ def test_no_bit_depends_on_the_alignment_or_the_form_of_a_mask(emulated, vocabul
         assert_same_bits(draw(emulated(), logits, SamplingParams(allowed=view.view(torch.bool))), expected)
 
 
-@pytest.mark.parametrize("params", LAWS, ids=list("abcd"))
+@pytest.mark.parametrize("params", PARAMS, ids=list("abcd"))
 @pytest.mark.parametrize("vocabulary", [40, 2100])
 def test_a_few_rows_among_many_that_are_skipped(emulated, params, vocabulary):
     """Catches a row that is lost, or a result left unwritten, when a warp tests several rounds of 32 items."""
@@ -88,7 +88,7 @@ class TorchWithGarbage:
 
 
 @pytest.mark.parametrize("fill", [-2, 0x7FE0 << 48], ids=["undecided or NaN", "huge"])
-@pytest.mark.parametrize("params", LAWS, ids=list("abcd"))
+@pytest.mark.parametrize("params", PARAMS, ids=list("abcd"))
 def test_nothing_is_read_before_it_is_written(emulated, monkeypatch, params, fill):
     """Catches a kernel that counts on fresh memory, as the host's often is and PyTorch's GPU allocator's is not."""
     backend, logits = emulated(), mixed_logits(5, 2100)
@@ -141,7 +141,7 @@ def test_more_short_rows_than_the_grid_holds(emulated):
     assert_is_reference(emulated(1), mixed_logits(500, 50), SamplingParams(), Scores.NONE)
 
 
-@pytest.mark.parametrize("params", LAWS[:3], ids=list("abc"))
+@pytest.mark.parametrize("params", PARAMS[:3], ids=list("abc"))
 def test_rows_longer_than_one_round_of_summaries(emulated, params):
     """Past 131,072 tokens the decision takes several rounds, and past 360,448 all the filter's live bits are shared."""
     assert_is_reference(emulated(), mixed_logits(2, 370_000, seed=5), params)

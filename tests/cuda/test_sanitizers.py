@@ -30,18 +30,19 @@ FAULTS = {
     "weight written past the row": ("weight_exists", "true", "AddressSanitizer"),
     "shared memory too small": ("room_for_queues", "{} / 2", "AddressSanitizer"),
     "no room to list rows": ("room_for_lists", "int64_t{{0}}", "AddressSanitizer"),
+    "no room for a rule's filters": ("room_to_filter", "needs_cutoffs(call)", "AddressSanitizer"),
     "no room to pool histograms": ("room_for_pool", "{} - 1", "AddressSanitizer"),
     "gradient's alignment assumed": ("weight_skew", "0u", "misaligned address"),
     "margin of the scanned mass too thin": ("scanned_error", "{} / 200", "wrong token"),
     "carry between a bin's words lost": ("carry", "false", "wrong cutoff"),
     "a slice's histogram left out": ("slices_pooled", "{} - 1", "wrong cutoff"),
     "search ends in a bin of several values": ("one_value", "true", "wrong cutoff"),
-    "tile skipped whose top is the floor": ("tile_live", "top_of(index) > least", "wrong cutoff"),
-    "tile dropped whose top is the cutoff": (
-        "tile_dropped",
-        "index && summaries_[index].top <= cutoff_",
-        "AddressSanitizer",
-    ),
+    "top skipped that is the floor": ("has_any", "top_of(index) > least", "wrong cutoff"),
+    "tile unread whose runner-up is the floor": ("has_several", "runner_up_of(index) > least", "wrong cutoff"),
+    "runner-up missed in the top's lane": ("beside_top", "-kInfinity", "wrong score"),
+    "runner-up dropped that is the cutoff": ("top_is_alone", "runners_up_[index] <= cutoff_", "wrong score"),
+    "no room to deal a lane's values": ("room_to_deal", "{} / 2", "AddressSanitizer"),
+    "tile dropped whose top is the cutoff": ("tile_dropped", "index && top <= cutoff_", "wrong score"),
     "penalty at the end of a tile missed": ("end_of_penalties", "{} - 2", "wrong token"),
     "alignment assumed": ("skew", "0", "misaligned address"),
     "shuffle in a divergent branch": ("any_live", "live", OUT_OF_STEP),
@@ -66,8 +67,8 @@ FAULTS = {
 }
 
 SITE = re.compile(r"(?<= = )(.*);( +// Fault site: (\w+))$", re.MULTILINE)
-BARRIER = re.compile(r"__sync(?:threads|warp)\(\)(?!;  // (?:Between blocks|For the compiler))")
-#: Every barrier that orders the threads of a block. Each one is a fault too, by its absence.
+BARRIER = re.compile(r"__(?:syncthreads|syncwarp|threadfence)\(\)(?!;  // For the compiler)")
+#: Every barrier and fence. Each one is a fault too, by its absence.
 BARRIERS = [
     f"{path.name}:{number}"
     for path in sorted((builds.CSRC / "cuda").iterdir())

@@ -180,6 +180,13 @@ inline void fused_rows(int vocabulary) {
   }
 }
 
+// Two blocks scan one row, and the last to finish reads what the other wrote.
+inline void blocks_share_a_redo() {
+  Case unsure;
+  unsure.uniforms = {0};
+  compare(random_rows(1, 5000), {Format::kFloat32}, unsure);
+}
+
 // More rows to redo than the grid has warps.
 inline void many_redos() {
   Case all_undecided;

@@ -61,6 +61,15 @@ inline void crowd_below_the_cutoff() {
   check_cutoffs(table, {Format::kBFloat16, Format::kFloat16, Format::kFloat32, Format::kFloat64}, filters(4, 1));
 }
 
+// As k grows, the first tile's survivors are none, its top, two from one lane, and three. The others' are as few.
+inline void few_survivors_in_each_tile() {
+  Table table(1, std::vector<float>(3 * 1024, 1.0f));
+  float value = 7;
+  for (const int token : {1024, 2048, 5, 261, 2100, 900, 1025}) table[0][token] = value -= 0.5f;
+  for (int top_k = 2; top_k <= 7; ++top_k)
+    check_cutoffs(table, {Format::kBFloat16, Format::kFloat64}, filters(top_k, 1));
+}
+
 // A flat row and a peaked one, with no ties. With several multiprocessors, blocks share each.
 inline void rows_of_every_shape(int vocabulary, int multiprocessors) {
   std::minstd_rand random(1);

@@ -51,17 +51,20 @@ void flip_coins(int batch, int length) {
 // A planted fault ends the run, so the quick checks go first.
 int main() {
   using namespace mdm::driver;
+  first_hitting(3, 70, 50);
+  blocks_share_a_redo();
   ranking_of_given_draws(9, 70);
   for (const int vocabulary : {5, 6145}) every_weight(vocabulary);
   draws_by_class();
   hairs_from_an_edge();
   hairs_from_top_p();
   crowd_below_the_cutoff();
+  few_survivors_in_each_tile();
   for (const int vocabulary : {5, 1100}) fused_rows(vocabulary);
   rows_of_every_shape(2100, 1);
   many_redos();
-  first_hitting(3, 70, 50);
   near_ties();
+  filters_for_the_rule_alone();
   hairs_from_an_entropy_bound();
   for (const int vocabulary : {5, 250, 1100, 2047}) allowed_tokens(vocabulary);
   for (const int vocabulary : {5, 250, 3071}) {

@@ -72,6 +72,19 @@ inline void hairs_from_an_entropy_bound() {
   for (const double hair : {-1e-10, 1e-10}) compare(table, {Rank::kEntropy, Limit::kEntropyBound, spent + hair}, 1);
 }
 
+// A greedy draw needs no cutoffs, but this ranking of it does.
+inline void filters_for_the_rule_alone() {
+  SamplingParams params = greedy();
+  params.top_k = {2};
+  Table table(2, std::vector<float>(9000, 1.0f));
+  table[0][0] = 3, table[0][1] = 2, table[1][0] = 6, table[1][1] = 4;
+  const Logits logits(table, Format::kBFloat16);
+  Rule rule;
+  rule.scores = Scores::kFiltered;
+  expect(results_of({logits.rows(), params, kKeys}, rule, {2, {1}}) == Integers{0, 0, kPassedOver, kRevealed},
+         "outcome");
+}
+
 // Flags, a canvas, skipped and invalid rows, a counted id, filters, and a second read for the canvas's own scores.
 inline void every_stage(int vocabulary) {
   Table table = random_rows(12, vocabulary);
