@@ -152,7 +152,7 @@ def step_cases(rows: int, vocabulary: int) -> Cases:
     step = functools.partial(mk.confidence_step, x, mask_id=vocabulary - 1, count=2, seed=0)
     bias = torch.randn(vocabulary, device="cuda")
     text = torch.randint(vocabulary, (1, 1024), device="cuda")
-    penalties = mk.Penalty(repetition=1.2).applied(Rows(x, rows), text, text >= 0).penalties
+    penalties = mk.Penalty(repetition=1.2).for_kernels(text, text >= 0)
     by_torch = functools.partial(functools.partial, step_by_torch)
     return {
         "plain": (step, by_torch(gumbel, x), by_torch(two_level, x)),
