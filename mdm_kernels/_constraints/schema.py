@@ -9,7 +9,7 @@ import math
 import re
 from typing import Any, NoReturn
 
-from mdm_kernels._constraints.tables import TooLarge, check_groups
+from mdm_kernels._constraints.tables import TooLarge, check_groups, group_depths
 
 _NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _NOTES |= {"deprecated", "readOnly", "writeOnly"}
@@ -41,7 +41,7 @@ _FORMATS = {
 }
 #: In a regex: an anchor at an end of an alternative, or else what could match a character that JSON must escape.
 _ANCHOR_OR_ATOM = (
-    r'(?:^|(?<=\|))\^|\$(?=\||\Z)|(\\[pPxu]\{.*?\}|\\(?:x..|u....|[pP]?.)|\[\^?\]?(?:\\.|[^]\\])*\]|[."\0-\37])'
+    r'(?:^|(?<=[|(]))\^|\$(?=[|)]|\Z)|(\\[pPxu]\{.*?\}|\\(?:x..|u....|[pP]?.)|\[\^?\]?(?:\\.|[^]\\])*\]|[."\0-\37])'
 )
 
 
@@ -175,7 +175,8 @@ def _string(schema: dict[str, Any], path: str) -> str:
     def plain(found: re.Match[str]) -> str:
         atom = r"^\u2028\u2029" if found[1] == "." else found[1]  # JSON Schema's dot leaves these two out.
         if not atom:
-            return ""
+            is_in_group = group_depths(found.string[: found.start()])[-1] > 0
+            return _refuse(path, "an anchor inside a group") if is_in_group else ""
         # Validators disagree on which other characters are digits, letters and spaces.
         is_disputed = re.search(r"\\[DWS]|^\[\^.*\\[dws]", atom)
         return f"[[{atom}]&&{_PLAIN}{'&&[[:ascii:]]' if is_disputed else ''}]"

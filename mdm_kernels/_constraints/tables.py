@@ -74,10 +74,15 @@ def minimal(table: Table) -> Table:
     return _merged_columns(renumbered[table.targets[kept]], table.accepting[kept], table.columns)
 
 
+def group_depths(pattern: str) -> list[int]:
+    """How many groups are open after each bracket, from 0 before the first."""
+    brackets = re.findall(r"\\.|\[\^?\]?(?:\\.|\[:\^?\w+:\]|[^]\\])*\]|([()])", pattern, re.DOTALL)
+    return list(itertools.accumulate(((one == "(") - (one == ")") for one in brackets), initial=0))
+
+
 def check_groups(pattern: str) -> None:
     """A pattern is put in a group, from which "a)|(b" would break out."""
-    brackets = re.findall(r"\\.|\[\^?\]?(?:\\.|\[:\^?\w+:\]|[^]\\])*\]|([()])", pattern, re.DOTALL)
-    if min(itertools.accumulate((one == "(") - (one == ")") for one in brackets), default=0) < 0:
+    if min(group_depths(pattern)) < 0:
         raise ValueError(f"cannot compile the regex {pattern[:200]!r}: it closes a group that it never opened")
 
 

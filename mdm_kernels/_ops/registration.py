@@ -73,12 +73,13 @@ def operator(
         returns = f"({', '.join('Tensor' for _ in results)})" if results else "Tensor"
         fields = [schema.describe(name, hint) for name, hint in hints.items() if hint is not Backend]
         first_name = fields[1].name
+        tensors = [number for number, field in enumerate(fields[2:]) if field.kind.startswith("Tensor")]
 
-        def run(settings: Settings, first: Tensor, *rest: object) -> Result:
+        def run(settings: Settings, first: Tensor, *rest: Any) -> Result:
             readable(first_name, first)
-            for value in rest:
-                if value is not None and isinstance(value, Tensor):
-                    readable("an input tensor", value)
+            for number in tensors:
+                if rest[number] is not None:
+                    readable("an input tensor", rest[number])
             backend = select(settings.backend, first.device)
             if backend.runs_on_host and not first.is_cpu:
                 return cast(Result, _by_way_of_host(function, backend, settings, first, *rest))

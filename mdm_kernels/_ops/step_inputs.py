@@ -1,5 +1,6 @@
 """Checks of the arguments that the steps share."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,8 +21,7 @@ _TIME_ROUNDING = 1e-6  # A loop's last `t - dt` is often a hair below 0.
 
 def sequence_settings(draw: DrawOptions, leading: Sequence[int], device: torch.device) -> Settings:
     settings = options.resolve(draw, leading, device)
-    shape = options.seed_shape(draw)
-    if any(size != 1 for size in shape[1:]):
+    if "seed" in draw and math.prod((shape := options.seed_shape(draw))[1:]) != 1:
         raise ValueError(f"seed must be an int or one per sequence, [B], got shape {list(shape)}")
     return settings
 
@@ -41,7 +41,7 @@ def step_settings(
 
 def counts(count: Count, x: Tensor) -> tuple[int | PerRow, int | None]:
     """The count of each sequence, and the largest. That is None if looking would mean waiting."""
-    if not isinstance(count, (Tensor, list, tuple, np.ndarray)):
+    if type(count) is int or not isinstance(count, (Tensor, list, tuple, np.ndarray)):
         count = checks.integer("count", count, 0, MAX_COUNT)
         return count, count
     if isinstance(count, Tensor):

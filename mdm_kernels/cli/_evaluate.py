@@ -105,6 +105,7 @@ class _Model:
         self.settings = _model_flags.settings(args, model, ("model", "revision", "scorer", "scorer_revision"))
         self.settings |= {"oracle": None, "seed": args.seed, "length": args.length, "prompts": list(prompts.values())}
         self.identity = _model_flags.identity(model) | {"model_defaults": [model.defaults, model.stop_strings]}
+        self.identity["model_length"] = None if args.length else model.prompt_length
         self.title = f"{model.name}, scored by {args.scorer}. Bars: 95% intervals."
 
     def sampling(self, point: Point) -> Sampling:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest.mock import PropertyMock
 
 import pytest
 
@@ -204,6 +205,15 @@ def test_samples_of_another_model_or_scorer_are_never_mixed_in(capsys, words, ou
     assert "weights_digest" in refusal(capsys, *words)
     assert "was made with" in refusal(capsys, "evaluate", "--oracle", "--length", 6, "--out", out)
     assert out.read_bytes() == before
+
+
+def test_samples_of_another_default_length_are_not_mixed_in(capsys, scorer, out, figures, monkeypatch):
+    words = ["evaluate", "--model", TINY, "--scorer", scorer, "--steps", 2, "--out", out]
+    length = PropertyMock(return_value=4)
+    monkeypatch.setattr(TextModel, "prompt_length", length, raising=False)
+    assert command(capsys, *words, "--samples", 2)[0] == 0
+    length.return_value = 6
+    assert "model_length = 4, not 6" in refusal(capsys, *words, "--samples", 3)
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,8 @@ def test_beyond_the_limit_the_order_is_fixed_and_a_warning_says_so():
         ({"$ref": "other.json#/a"}, "not in this schema"),
         ({"type": "text"}, "the type 'text'"),
         ({"type": []}, "no type"),
+        ({"type": "string", "pattern": "(a$|b)c"}, "an anchor inside a group"),
+        ({"type": "string", "pattern": "c(b|^a)"}, "an anchor inside a group"),
         ({"type": "string", "pattern": "a)|(b"}, "never opened"),
         (DOUBLING, "needs more than a regex of"),
         ({"anyOf": []}, "'anyOf'"),
