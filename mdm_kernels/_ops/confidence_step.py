@@ -13,7 +13,7 @@ from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.options import DrawOptions, Settings
 from mdm_kernels._core.rules import RankName
 from mdm_kernels._core.runner import KernelRunner
-from mdm_kernels._ops import step_inputs
+from mdm_kernels._ops import prepared, step_inputs
 from mdm_kernels._ops.registration import operator
 from mdm_kernels._ops.step_inputs import Count
 
@@ -133,13 +133,18 @@ def confidence_step(
         round_to=round_to,
     )
     counts, _ = step_inputs.counts(1 if count is None else count, x)
+    noise = checks.number("noise", noise, 0)
+    if window is None and given is None and edit is None and not noise and type(counts) is int:
+        result = prepared.confidence_step(x, logits, mask_id, rule, counts, draw)
+        if result is not None:
+            return result
     if window is not None:
         checks.flags("window", window, x.shape, x.device)
     if given is not None:
         checks.flags("given", given, x.shape, x.device)
     settings = step_inputs.step_settings(logits, x.shape, x, mask_id, draw)
     scale = None
-    if (noise := checks.number("noise", noise, 0)) > 0:
+    if noise > 0:
         rules.check_noisy(rule)
         scale = devices.filled(noise, x.shape[:1], devices.with_float64(x.device))
     result = _confidence_step(settings, logits, x, mask_id, rule, counts, window, scale, rules.noise_is_on_log(rank))

@@ -1,22 +1,18 @@
 """One token from each row of logits or weights."""
 
-import functools
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from mdm_kernels._core import checks, options, rules
-from mdm_kernels._core.devices import CPU, is_traced
 from mdm_kernels._core.kernels import TOKENS_ONLY, Backend, Request, RowStats, Scores
-from mdm_kernels._core.limits import MAX_OFFSET
 from mdm_kernels._core.options import DrawOptions, Settings
-from mdm_kernels._core.params import SamplingParams, for_vocabulary
+from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.runner import KernelRunner
+from mdm_kernels._ops import prepared
 from mdm_kernels._ops.registration import operator
-from mdm_kernels.backends._cpu import Cpu, PreparedDraw
-from mdm_kernels.backends._registry import select
 
 
 class Draw(NamedTuple):
@@ -28,10 +24,6 @@ class Draw(NamedTuple):
     entropy: Tensor
     margin: Tensor
     """The largest probability less the second largest."""
-
-
-_PLAIN_TYPES = frozenset({int, float, str})
-_UNPREPARED = options.OTHER_KEYWORDS | {"exclude"}
 
 
 def _fake_tokens(values: Tensor, *_: object) -> Tensor:
@@ -67,45 +59,12 @@ def _sample_scored(
     return tokens.view(logits.shape[:-1]), table.view(len(table), *logits.shape[:-1])
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _prepared(
-    backend: Backend, params: SamplingParams, shape: torch.Size, dtype: torch.dtype, /, **draw: Any
-) -> PreparedDraw | None:
-    """Checks the options once, for all the calls that have them."""
-    if not (isinstance(backend, Cpu) and len(shape) > 1 and shape.numel() and draw.keys().isdisjoint(_UNPREPARED)):
-        return None
-    checks.rows("weights" if params.weights else "logits", torch.empty(shape, dtype=dtype, device="meta"))
-    params = options.resolve(cast(DrawOptions, draw | {"seed": 0}), shape[:-1], CPU, params).params
-    return backend.prepared_draw(shape, dtype, for_vocabulary(params, shape[-1]))
-
-
-def _sample_prepared(values: Tensor, params: SamplingParams, draw: dict[str, Any]) -> Tensor | None:
-    """The short way for an eager call on the CPU whose options are plain numbers and words, or None.
-
-    On a few short rows, checking the same options again would take several times as long as the draw.
-    """
-    seed, offset = draw.pop("seed", None), draw.pop("offset", 0)
-    if "backend" in draw or type(offset) is not int or not 0 <= offset <= MAX_OFFSET:
-        return None
-    if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):
-        return None
-    prepared = _prepared(select("auto", CPU), params, values.shape, values.dtype, **draw)
-    if prepared is None:
-        return None
-    checks.readable("values", values)
-    return prepared(values, options.fresh_seed(CPU) if seed is None else seed, offset)
-
-
 def sample_rows(
     values: Tensor, params: SamplingParams, where: Tensor | None, uniforms: Tensor | None, draw: DrawOptions
 ) -> Tensor:
     """`sample` or `sample_probs`, as `params` says."""
-    is_eager = not is_traced() and type(values) is Tensor and values.is_cpu
-    if is_eager and where is None and uniforms is None and _PLAIN_TYPES.issuperset(map(type, draw.values())):
-        is_dense = values.layout is torch.strided and not values.is_nested and values.is_contiguous()
-        tokens = _sample_prepared(values, params, {**draw}) if is_dense else None
-        if tokens is not None:
-            return tokens
+    if where is None and uniforms is None and (tokens := prepared.sample(values, params, draw)) is not None:
+        return tokens
     leading = checks.rows("weights" if params.weights else "logits", values).shape[:-1]
     device = values.device
     if where is not None:
