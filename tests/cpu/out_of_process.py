@@ -10,24 +10,19 @@ each tensor a flag, followed by its memory if the kernel could write to it.
 import atexit
 import contextlib
 import ctypes
-import hashlib
 import os
 import platform
 import shutil
 import struct
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
 from mdm_kernels._core.kernels import Unavailable
-from mdm_kernels._files import atomic_path
 from mdm_kernels.backends._native import Native
+from tests.cpu import drivers
 
-HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-CSRC = ROOT / "csrc"
 KERNELS = ("draw", "select", "choose", "flip_coins", "random_words", "gradient", "draw_by_class", "walk")
 LARGEST_BYTES = 2**27
 
@@ -59,28 +54,14 @@ def _encoded(item):
         yield struct.pack("<cd", b"f", item) if isinstance(item, float) else struct.pack("<cq", b"i", item)
 
 
-def _built(compiler, flags):
-    """The program, named by a hash of all that goes into it."""
-    command = [compiler, "-std=c++17", "-w", "-ffp-contract=off", "-pthread", "-DMDM_ISA=driven", f"-I{CSRC}", *flags]
-    inputs = [HERE / "driver.cpp", *sorted(HERE.glob("*.h")), *sorted(CSRC.glob("c[op]*/*.*"))]
-    digest = hashlib.sha256(repr((command, [path.read_bytes() for path in inputs])).encode())
-    program = ROOT / "build" / "drivers" / digest.hexdigest()[:16]
-    if not program.exists():
-        # As one unit, they parse the standard headers once.
-        included = [f"-include{CSRC}/cpu/{name}.cpp" for name in ("launch", "select", "choose", "kernels")]
-        with atomic_path(program) as partial:
-            subprocess.run([*command, *included, inputs[0], "-o", partial], check=True)
-    return program
-
-
 class Driver(Native):
     runs_on_host = True
 
-    def __init__(self, compiler, flags, runner=()):
-        for tool in (compiler, *runner):
+    def __init__(self, name, runner=()):
+        for tool in (drivers.COMMANDS[name][0], *runner):
             if not shutil.which(tool):
                 raise Unavailable(f"needs {tool}")
-        self._command = [*runner, _built(compiler, flags)]
+        self._command = [*runner, drivers.built(name)]
         self._environment = {}
         self._process = None
         atexit.register(self._stop)
@@ -134,15 +115,14 @@ class Driver(Native):
 def Neon():
     if platform.machine() in ("aarch64", "arm64"):
         raise Unavailable("the cpu backend is NEON here")
-    return Driver("aarch64-linux-gnu-g++", ["-O2", "-static"], ["qemu-aarch64"])
+    return Driver("neon", ["qemu-aarch64"])
 
 
 def Avx512():
     if torch.backends.cpu.get_cpu_capability() != "AVX2":
         raise Unavailable("it stands in for AVX-512 on a processor that has only AVX2")
-    return Driver("g++", ["-O1", "-mavx2", "-mfma", "-mf16c", f"-include{HERE}/avx512.h"])
+    return Driver("avx512")
 
 
 def Sanitized():
-    sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-    return Driver("g++", ["-O1", "-march=native", *sanitizers, f"-include{HERE}/faults.h"])
+    return Driver("sanitized")

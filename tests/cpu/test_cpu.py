@@ -15,11 +15,11 @@ from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels.backends._cpu import Cpu
 from tests.conformance.kernel_calls import all_rows, assert_draw_agrees
-from tests.cpu import out_of_process
+from tests.cpu import drivers
 from tests.rows import METHODS, assert_agrees, mixed_logits, rng
 
 ULP = 2.0**-24
-SOURCE = (out_of_process.ROOT / "csrc/cpu/exponential.h").read_text()
+SOURCE = (drivers.ROOT / "csrc/cpu/exponential.h").read_text()
 WEIGHT_ERROR, MASS_ERROR = map(int, re.search(r"kWeightError = (\d+) \* 0x1p-24, kMassError = (\d+) ", SOURCE).groups())
 pytestmark = pytest.mark.skipif("cpu" not in backends.available(), reason="the C++ extension was not built")
 

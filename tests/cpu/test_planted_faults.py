@@ -14,7 +14,8 @@ from tests.conformance import test_steps as steps
 from tests.cpu import test_cpu as cpu
 from tests.cpu import test_fused as fused
 from tests.cpu import test_top_p as top_p
-from tests.cpu.out_of_process import CSRC, HERE, Crash
+from tests.cpu.drivers import CSRC, HERE
+from tests.cpu.out_of_process import Crash
 from tests.rows import packed
 from tests.targets import Target, problem_with
 
