@@ -2,7 +2,7 @@
 // alone, as the caller checks the guess.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/weighed_row.h"
 
 namespace mdm::cpu {
 namespace {
@@ -10,80 +10,97 @@ namespace {
 // It works from the mass `tail` that lies below the crossing, as a sample misses the few heavy tokens above it.
 class Bracket {
  public:
-  // The `count` weights are whole blocks, and `ceiling` is twice the largest. `sample` is scratch memory.
-  Bracket(const float* weights, int count, double tail, float ceiling, float* sample)
-      : sample_(sample), samples_(count / kStride), tail_(tail), floor_(tail / count / 2), ceiling_(ceiling) {
-    for (int i = 0; i < samples_; i += kLanes<float>) store(sample + i, load(weights + i * kStride));
-    for_batch<4>([&](int k) { store(sample + samples_ + k * kLanes<float>, Floats{}); });
+  // `ceiling` is twice the largest weight.
+  Bracket(const WeighedRow& row, int blocks, double tail, float ceiling)
+      : sample_(row.sample),
+        samples_(blocks * (kBlock / kStride)),
+        tail_(tail),
+        floor_{float(tail / kBlock / blocks / 2), 0},
+        ceiling_{ceiling, NAN} {
     // Few tokens are heavier than this, and a sample says little about those.
-    const float heavy = fmax(fmin(tail / 64, ceiling / 4), floor_);
-    anchor_ = bisect(floor_, heavy, [&](float bound) { return sampled_below(bound) < tail; }).low;
-    surplus_ = mass_below(weights, count, anchor_) - tail;
-    sampled_at_anchor_ = sampled_below(anchor_);
+    const Probe heavy = probe(fmax(fmin(tail / 64, ceiling), floor_.bound));
+    const auto goal = [&](float bound) { return Goal{tail, 0.25 * deviation_at(bound)}; };
+    anchor_ = heavy.mass < tail ? heavy : search(floor_, heavy, goal).low;
   }
+
+  // The sample's own guess at the crossing.
+  MDM_INLINE float anchor() const { return anchor_.bound; }
 
   struct Range {
     float low, high;
   };
 
-  // Each end is this many standard deviations out.
-  Range range(double deviations) const {
-    const auto is_too_low = [&](float bound) { return side_of(bound, deviations) < 0; };
-    const auto may_be_too_low = [&](float bound) { return side_of(bound, deviations) <= 0; };
-    // The anchor is one end for certain, and the other is seldom an octave away.
-    if (surplus_ < 0) {
-      const float near = 2 * anchor_,
-                  high = bisect(anchor_, may_be_too_low(near) ? ceiling_ : near, may_be_too_low).high;
-      return {bisect(anchor_, high, is_too_low).low, high};
-    }
-    const float near = anchor_ / 2, low = bisect(is_too_low(near) ? near : floor_, anchor_, is_too_low).low;
-    return {low, bisect(low, anchor_, may_be_too_low).high};
+  // The row's mass below the anchor exceeds the tail by `surplus`, which leaves the sample only a small correction to
+  // estimate. The range runs from the anchor to at least this many standard deviations past that estimate.
+  Range range(double surplus, double deviations) {
+    const double side = surplus > 0 ? -1 : 1;
+    const auto beyond = [&](double mass, double deviation) {
+      return Goal{mass + side * (deviations + 0.5) * deviation, 0.5 * deviation};
+    };
+    const auto goal = [&](float bound) {
+      const double step = kStride * double{bound > anchor() ? bound : anchor()};
+      const Goal anchored = beyond(anchor_.mass - surplus, __builtin_sqrt(step * (__builtin_fabs(surplus) + step)));
+      // Far below a heavy anchor, the sample knows better without it.
+      const Goal alone = beyond(tail_, deviation_at(bound));
+      return surplus > 0 && alone.mass > anchored.mass ? alone : anchored;
+    };
+    const float low = surplus > 0 ? search(floor_, anchor_, goal).low.bound : anchor();
+    const float high = surplus > 0 ? anchor() : search(anchor_, ceiling_, goal).high.bound;
+    // The caller cannot tell on which side of an end a weight lies that is within rounding of it.
+    return {low * (1 - 0x1p-16f), high * (1 + 0x1p-16f)};
   }
 
  private:
-  // One vector in this many is sampled.
-  static constexpr int kStride = 16;
+  static constexpr int kStride = Scratch::kSampleStride, kMostProbes = 48;
+
+  // The mass below a bound, by the sample. NaN if it is not known.
+  struct Probe {
+    float bound;
+    double mass;
+  };
+  struct Between {
+    Probe low, high;
+  };
+  struct Goal {
+    double mass, tolerance;
+  };
 
   const float* const sample_;
   const int samples_;
   const double tail_;
-  const float floor_, ceiling_;  // The tokens below the floor weigh too little to hold the crossing.
-  // The sample's own guess at the crossing. The mass below it is summed over the whole row, and exceeds the tail by
-  // `surplus_`. That leaves the sample only a small correction to estimate.
-  float anchor_;
-  double surplus_, sampled_at_anchor_;
+  const Probe floor_, ceiling_;  // The tokens below the floor weigh too little to hold the crossing.
+  Probe anchor_, probes_[kMostProbes];
+  int probed_ = 0;
 
-  static double mass_below(const float* weights, int count, float bound) {
+  // Of the sample's estimate of the tail, at most.
+  MDM_INLINE double deviation_at(float bound) const { return __builtin_sqrt(kStride * tail_ * bound); }
+
+  __attribute__((noinline)) Probe probe(float bound) {
     Floats sums[4] = {};
-    for (int i = 0; i < count; i += 4 * kLanes<float>)
-      for_batch<4>([&](int k) {
-        const Floats weight = load(weights + i + k * kLanes<float>);
-        sums[k] += weight < bound ? weight : Floats{};
-      });
-    return total(add_halves((sums[0] + sums[1]) + (sums[2] + sums[3])));
+    for (int i = 0; i < samples_; i += 4 * kLanes<float>)
+      for_batch<4>([&](int k) { sums[k] += if_lighter(load(sample_ + i + k * kLanes<float>), bound); });
+    return probes_[probed_++] = {bound, kStride * total(add_halves((sums[0] + sums[1]) + (sums[2] + sums[3])))};
   }
 
-  MDM_INLINE double sampled_below(float bound) const { return kStride * mass_below(sample_, samples_, bound); }
-
-  // -1 if `bound` seems to be below the crossing, 1 if above, and 0 if the sample cannot tell, with or without the
-  // anchor.
-  int side_of(float bound, double deviations) const {
-    const double sampled = sampled_below(bound), step = kStride * double{bound > anchor_ ? bound : anchor_};
-    const double anchored = surplus_ + sampled - sampled_at_anchor_, alone = sampled - tail_;
-    if (anchored * anchored > deviations * deviations * step * (__builtin_fabs(surplus_) + step))
-      return anchored > 0 ? 1 : -1;
-    if (alone * alone > deviations * deviations * kStride * bound * tail_) return alone > 0 ? 1 : -1;
-    return 0;
-  }
-
-  // Halves a range of floats' bits, until its ends are about 2% apart.
-  template <class IsBelow>
-  static MDM_INLINE Range bisect(float low, float high, IsBelow is_below) {
-    while (bit_cast<int32_t>(high) - bit_cast<int32_t>(low) > 1 << 18) {
-      const float middle = bit_cast<float>((bit_cast<uint32_t>(low) + bit_cast<uint32_t>(high)) / 2);
-      (is_below(middle) ? low : high) = middle;
+  // Narrows a range to a probe that meets goal_at(its bound), or to two close ones on either side of that. It starts
+  // from the earlier probes. Mass is nearly linear in a bound's bits, so most steps interpolate.
+  template <class GoalAt>
+  Between search(Probe low, Probe high, GoalAt goal_at) {
+    for (int i = 0, steps = 0;; ++i) {
+      const int32_t first = bit_cast<int32_t>(low.bound), width = bit_cast<int32_t>(high.bound) - first;
+      if (i == probed_) {
+        // Tied weights make a step, which no probe may land on.
+        if (width <= 1 << 16 || probed_ == kMostProbes) return {low, high};
+        const double share = (goal_at(low.bound).mass - low.mass) / (high.mass - low.mass);
+        const bool halves = ++steps % 3 == 0 || !(share > 0 && share < 1);
+        probe(bit_cast<float>(first + 1 + static_cast<int32_t>((width - 2) * (halves ? 0.5 : share))));
+      }
+      const Probe own = probes_[i];
+      if (own.bound < low.bound || own.bound > high.bound) continue;
+      const Goal goal = goal_at(own.bound);
+      if (__builtin_fabs(own.mass - goal.mass) <= goal.tolerance) return {own, own};
+      (own.mass < goal.mass ? low : high) = own;
     }
-    return {low, high};
   }
 };
 

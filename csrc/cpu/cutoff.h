@@ -9,7 +9,7 @@ namespace {
 template <class Real>
 class Filters {
  public:
-  // `scratch` has three doubles for each token and one for each block. The weighed row comes last.
+  // `scratch` is what `Scratch` adds for top-k and top-p. The weighed row comes last.
   MDM_INLINE Filters(const Job& job, Row<Real>& row, const RowParams& own, double* scratch)
       : job_(job),
         params_(job.params),
@@ -17,12 +17,12 @@ class Filters {
         own_(own),
         scratch_(scratch),
         weighs_(sizeof(Real) == 4 && own.top_p < 1 && (own.top_k == 0 || job.params.top_p_first)),
-        weighed_(own.temperature, weighs_ ? reinterpret_cast<float*>(scratch + Nucleus::doubles(job)) : nullptr) {}
+        weighed_(job, own.temperature, weighs_ ? scratch + Nucleus::doubles(job) : nullptr) {}
 
   // What top-p would like the survey to visit, or null.
   MDM_INLINE WeighedRow* weighed_row() { return weighs_ ? &weighed_ : nullptr; }
 
-  // Sets the cutoff of the surveyed row. Returns whether it has also filled in `masses`, which may be null.
+  // Sets the cutoff of the surveyed row. Returns whether it has also finished `masses`, which may be null.
   // With `may_be_unsure`, it may set their `unsure` in place of settling a close call.
   __attribute__((noinline)) bool apply(Masses<Real>* masses, bool may_be_unsure) {
     const double by_count = own_.top_k > 0 ? top_k_cutoff() : row_.nothing;

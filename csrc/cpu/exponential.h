@@ -15,7 +15,19 @@ template <int N>
 MDM_INLINE void exp64(const Doubles (&x)[N], Doubles (&result)[N]) {
   // Adding this rounds to an integer n, and leaves the exponent field of 2^(n + 200) in the low bits.
   constexpr double kRounder = 0x1.8p52 + 1023 + 200;
-  constexpr double kFactorials[] = {479001600, 39916800, 3628800, 362880, 40320, 5040, 720, 120, 24, 6, 2, 1, 1};
+  // A Chebyshev fit of exp(r) for |r| <= 0.3466, from the highest power. It is off by less than 2^-55.
+  constexpr double kFit[] = {0x1.af38a71a18cb9p-26,
+                             0x1.2891834686c7ep-22,
+                             0x1.71de0daf7a6ccp-19,
+                             0x1.a019b90eefe8ep-16,
+                             0x1.a01a01a7c3d59p-13,
+                             0x1.6c16c1788b646p-10,
+                             0x1.11111111109b4p-7,
+                             0x1.5555555553d64p-5,
+                             0x1.5555555555556p-3,
+                             0x1.0000000000001p-1,
+                             1,
+                             1};
   Doubles r[N], power[N];
   for_batch<N>([&](int k) {
     const auto counts = x[k] > -746.0;
@@ -23,11 +35,11 @@ MDM_INLINE void exp64(const Doubles (&x)[N], Doubles (&result)[N]) {
     const Doubles rounded = multiply_add(safe, splat(kLog2E), splat(kRounder)), n = rounded - kRounder;
     r[k] = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), safe));
     power[k] = counts ? Doubles(U64s(rounded) << 52) : Doubles{};
-    result[k] = splat(1 / 6227020800.0);
+    result[k] = splat(kFit[0]);
   });
-#pragma GCC unroll 13
-  for (const double factorial : kFactorials)
-    for_batch<N>([&](int k) { result[k] = multiply_add(result[k], r[k], splat(1 / factorial)); });
+#pragma GCC unroll 11
+  for (int term = 1; term <= 11; ++term)
+    for_batch<N>([&](int k) { result[k] = multiply_add(result[k], r[k], splat(kFit[term])); });
   for_batch<N>([&](int k) { result[k] = result[k] * power[k] * 0x1p-200; });
 }
 
@@ -55,8 +67,36 @@ Doubles log64(Doubles x) {
 
 // Relative errors, in units of 2^-24: of one float32 weight, and of a block's sum of them.
 constexpr double kWeightError = 5 * 0x1p-24, kMassError = 8 * 0x1p-24;
+constexpr double kSumError = kMassError - kWeightError;
 // Added to every margin, as a share of the whole mass. It covers float64 rounding and the floor on small weights.
 constexpr double kRoundingMargin = 0x1p-33;
+
+// A block is summed within kSumError: each run in pairs, which makes three roundings, and the runs in float64.
+class RunSum {
+ public:
+  // Vector k of the run. They come in order.
+  MDM_INLINE void add(int k, Floats x) { carry(k, k % 2 ? pair_ + x : x); }
+
+  // The same for a product that is exact.
+  MDM_INLINE void add(int k, Floats x, Floats y) { carry(k, k % 2 ? multiply_add(x, y, pair_) : x * y); }
+
+  MDM_INLINE Floats value() const { return fours_[0] + fours_[1]; }
+
+ private:
+  Floats pair_ = {}, fours_[2] = {};
+
+  MDM_INLINE void carry(int k, Floats pair) {
+    pair_ = pair;
+    if (k % 2) fours_[k / 4] = k % 4 == 1 ? pair : fours_[k / 4] + pair;
+  }
+};
+
+// It comes after the loop over the runs, as widening would lengthen a chain of operations that is already its limit.
+MDM_INLINE double sum_of_runs(const Floats (&runs)[kRuns]) {
+  Doubles sum = add_halves(runs[0]);
+  for (int run = 1; run < kRuns; ++run) sum += add_halves(runs[run]);
+  return total(sum);
+}
 
 // exp(x / T) / 2^octave in float32, where 2^octave is the power of two nearest to exp(top / T).
 //
@@ -100,29 +140,35 @@ class Exp32 {
     return MDM_FAULT_SITE(remainder_in_a_moment, distance(x.value, top) + remainder(x));
   }
 
-  // Calls use(k, series, power) for each of a batch of vectors read(k), whose weights are exactly series * power. They
-  // are `Floats` or `Split`s.
+  // A weight as 2^r * power, with |r| <= 0.504.
+  struct Reduced {
+    Floats r, power;
+  };
+
+  MDM_INLINE Reduced reduce(Floats given) const {
+    const Floats x = floored(given), rounded = fused(x, high_, rounder_);
+    return {multiply_add(x, low_, fused(x, high_, rounder_ - rounded)), Floats(U32s(rounded) << 23)};
+  }
+  MDM_INLINE Reduced reduce(Split x) const {
+    const Reduced nearest = reduce(x.value);
+    return {multiply_add(remainder(x), high_, nearest.r), nearest.power};
+  }
+  MDM_INLINE Reduced reduce(Reduced x) const { return x; }
+
+  // Calls use(k, series, power) for each of a batch of vectors read(k), whose weights are exactly series * power.
   template <class Read, class Use>
   MDM_INLINE void weigh(Read read, Use use) const {
-    // A minimax fit of 2^r for |r| <= 0.504.
+    // A minimax fit of 2^r.
     constexpr float kSeries[] = {0x1.000000p+0f, 0x1.62e428p-1f, 0x1.ebf9b0p-3f,
                                  0x1.c6b80ep-5f, 0x1.3cf000p-7f, 0x1.5b89bap-10f};
-    constexpr bool kSplit = sizeof(read(0)) == sizeof(Split);
-    Floats r[kBatch], rounded[kBatch], series[kBatch], small[kBatch];
-    for_batch([&](int k) {
-      const auto x = read(k);
-      r[k] = floored(x);
-      if constexpr (kSplit) small[k] = remainder(x) * high_;
-    });
-    for_batch([&](int k) { rounded[k] = fused(r[k], high_, rounder_); });
-    if constexpr (kSplit) for_batch([&](int k) { small[k] = multiply_add(r[k], low_, small[k]); });
-    for_batch([&](int k) { series[k] = fused(r[k], high_, rounder_ - rounded[k]); });
-    for_batch([&](int k) { r[k] = kSplit ? series[k] + small[k] : multiply_add(r[k], low_, series[k]); });
+    Reduced x[kBatch];
+    Floats series[kBatch];
+    for_batch([&](int k) { x[k] = reduce(read(k)); });
     for_batch([&](int k) { series[k] = splat(kSeries[5]); });
 #pragma GCC unroll 5
     for (int power = 4; power >= 0; --power)
-      for_batch([&](int k) { series[k] = multiply_add(series[k], r[k], splat(kSeries[power])); });
-    for_batch([&](int k) { use(k, series[k], Floats(U32s(rounded[k]) << 23)); });
+      for_batch([&](int k) { series[k] = multiply_add(series[k], x[k].r, splat(kSeries[power])); });
+    for_batch([&](int k) { use(k, series[k], x[k].power); });
   }
 
  private:

@@ -1,5 +1,5 @@
 // The certified inverse CDF: find the block from its approximate mass, walk it in float64, and accept the token only if
-// the masses' error could not have moved it. If it could, the heaviest blocks are summed again in float64.
+// the masses' error could not have moved it. If it could, the blocks that count most are summed again in float64.
 // docs/internals/exactness.md derives the margin.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace mdm::cpu {
 namespace {
 
 // The first index at which `before` plus the weights so far exceeds the target, or the last positive weight if rounding
-// leaves them short. Adds the weights before it to `before`. The array is padded with zeros to whole vectors.
+// leaves them short. Adds the weights before it to `before`.
 MDM_INLINE int crossing(const double* weights, int count, double target, double& before) {
   int i = 0;
   for (; i + kLanes<double> < count; i += kLanes<double>) {
@@ -57,8 +57,13 @@ Found find_token(Row<Real>& row, const Masses<Real>& masses, double u) {
   const int size = weigh_block(row, masses.tempering, b, weights);
   const double whole = before + sum_of(weights, size) + after, target = u * whole;
   const int i = crossing(weights, size, target, before);
-  const double below = target - before, above = before + weights[i] - target;
-  return {b * kBlock + i, (below < above ? below : above) - (kRoundingMargin + masses.unsure) * whole, whole};
+  const int token = b * kBlock + i;
+  // More weight before the token would raise its edges towards the target, and more after it would lower them.
+  const Unsure& unsure = masses.unsure;
+  const double rise = MDM_FAULT_SITE(unsure_before, unsure.first < token) ? (1 - u) * unsure.mass : 0;
+  const double fall = MDM_FAULT_SITE(unsure_after, unsure.last > token) ? u * unsure.mass : 0;
+  const double below = target - before - rise, above = before + weights[i] - target - fall;
+  return {token, (below < above ? below : above) - kRoundingMargin * whole, whole};
 }
 
 // How far the blocks' float32 masses, `rough`, could move an edge in block `own` against the target.
@@ -71,17 +76,18 @@ MDM_INLINE double margin(const double* rough, int blocks, int own, double u) {
   return kMassError * ((1 - u) * before + u * after);
 }
 
-// Sums blocks again in float64, the heaviest first, until their share of the margin comes to `excess`. Their `rough`
-// mass becomes 0.
+// Sums blocks again in float64, those with the most of the margin first, until their part of it comes to `excess`.
+// Their `rough` mass becomes 0.
 template <class Real>
 void refine(Row<Real>& row, Masses<Real>& masses, double* rough, const Found& found, double u, double excess) {
   alignas(64) double weights[kBlock];
   for (double least = found.whole / 16; excess > 0 && least > found.whole * 0x1p-30; least /= 4) {
     for (int b = 0; b < row.blocks && excess > 0; ++b) {
-      if (rough[b] < least || b == found.token / kBlock) continue;
+      const double leverage = (b < found.token / kBlock ? 1 - u : u) * rough[b];
+      if (leverage < least || b == found.token / kBlock) continue;
       const int size = weigh_block(row, masses.tempering, b, weights);
       masses.mass[b] = MDM_FAULT_SITE(refined_mass, sum_of(weights, size));
-      excess -= kMassError * (b < found.token / kBlock ? 1 - u : u) * rough[b];
+      excess -= kMassError * leverage;
       rough[b] = 0;
     }
   }
@@ -90,16 +96,15 @@ void refine(Row<Real>& row, Masses<Real>& masses, double* rough, const Found& fo
 template <class Real>
 int invert_cdf(Row<Real>& row, Masses<Real>& masses, double u) {
   constexpr int kMostRefinements = 3;
-  const double* rough = masses.mass;
   for (int refinements = 0;; ++refinements) {
     const Found found = find_token(row, masses, u);
     if (sizeof(Real) == 8) return found.token;
-    const double doubt = margin(rough, row.blocks, found.token / kBlock, u);
+    const double doubt = margin(masses.rough, row.blocks, found.token / kBlock, u);
     if (found.clearance > doubt) return found.token;
     const bool is_hopeless = found.clearance + doubt <= 0;
     if (is_hopeless || refinements == kMostRefinements) return kUncertain;
-    if (refinements == 0) memcpy(masses.spare(), masses.mass, Scratch::padded(row.blocks) * sizeof(double));
-    rough = masses.spare();
+    if (masses.rough == masses.mass) memcpy(masses.spare(), masses.mass, Scratch::padded(row.blocks) * sizeof(double));
+    masses.rough = masses.spare();
     // Better masses move the target a little, so it aims past what would just do.
     refine(row, masses, masses.spare(), found, u, doubt - 0.75 * found.clearance);
   }

@@ -38,13 +38,17 @@ struct Job : Draw {
 // touch only a sixth of those.
 struct Scratch {
   static constexpr int kBlockArrays = 7;
+  // Top-p samples one vector in this many.
+  static constexpr int kSampleStride = 16;
 
   static MDM_INLINE int64_t padded(int64_t count) { return (count + 15) / 16 * 16 + kPadding; }
   static MDM_INLINE int blocks(const Job& job) { return (job.rows.vocabulary + kBlock - 1) / kBlock; }
   static MDM_INLINE int64_t row(const Job& job) { return padded(int64_t{blocks(job)} * kBlock); }
+  // For one float in kSampleStride.
+  static MDM_INLINE int64_t sample(const Job& job) { return padded(row(job) / kSampleStride / 2); }
   static MDM_INLINE int64_t doubles(const Job& job) {
     const bool selects = !job.params.top_k.is(0) || !job.params.top_p.is(1);
-    return kBlockArrays * padded(blocks(job)) + (selects ? 3 * row(job) + padded(blocks(job)) : 0);
+    return kBlockArrays * padded(blocks(job)) + (selects ? 3 * row(job) + 2 * padded(blocks(job)) + sample(job) : 0);
   }
 };
 

@@ -75,15 +75,16 @@ int draw_row(const Job& job, int64_t n, RowParams own, double* scratch, RowStats
   const double coldest = raw && own.temperature > 1 ? 1 : own.temperature;
   if (row.rounded && MDM_FAULT_SITE(fused_range, Exp32(coldest).octaves(row.top) > Exp32::kMaxFusedOctave))
     return kUncertain;
+  bool has_masses = false;
   if (filtered) {
-    const bool has_masses = filters.apply(inverts && !processed ? &masses : nullptr, may_be_unsure);
+    has_masses = filters.apply(inverts && !processed ? &masses : nullptr, may_be_unsure && !job.request.cutoffs);
     if (job.request.cutoffs) job.request.cutoffs[n] = row.cutoff();
     if (!has_masses) row.revisit(&drawing);
   }
-  if ((sums && !masses.finish(row)) || (raw_sums && !raw_masses.finish(row))) return kUncertain;
+  if ((sums && !has_masses && !masses.finish(row)) || (raw_sums && !raw_masses.finish(row))) return kUncertain;
 
   const int token = !draws ? row.first_top_token() : races ? race.winner : invert_cdf(row, masses, u);
-  if (token == kUncertain && masses.unsure > 0) return draw_row<Real>(job, n, own, scratch, stats, false);
+  if (token == kUncertain && masses.unsure.mass > 0) return draw_row<Real>(job, n, own, scratch, stats, false);
   if (token == kUncertain || scores == Scores::kNone) return token;
   if (raw) row.set_cutoff(row.nothing);
   const Measures measures = raw || processed ? measure(row, raw ? raw_masses : masses, token, job.given(n))

@@ -7,6 +7,12 @@
 namespace mdm::cpu {
 namespace {
 
+// Tokens that top-p has dropped and may have had to keep.
+struct Unsure {
+  double mass = 0;                   // They weigh at most this,
+  int first = INT32_MAX, last = -1;  // and their ids lie in this range.
+};
+
 // Each block is summed relative to a value near its own top, as it streams by, and rescaled once the row's top is
 // known. So every block's mass has a small relative error, however far below the others it lies.
 template <class Real>
@@ -25,8 +31,9 @@ class Masses {
 
   const Tempering tempering;
   double* const mass;
-  double* const moment;  // The sum of weight times log-weight, for the entropy.
-  double unsure = 0;     // The tokens that top-p may have kept or dropped wrongly weigh at most this share of the mass.
+  double* const moment;        // The sum of weight times log-weight, for the entropy.
+  const double* rough = mass;  // For floats: each mass is within kMassError times this of the truth.
+  Unsure unsure;
 
   MDM_INLINE void add(Block<Real> block, Real top) {
     if constexpr (sizeof(Real) == 4) {
@@ -50,13 +57,7 @@ class Masses {
     }
   }
 
-  // In place of `add`, without moments, for a caller that has the mass already. `unit` is the value that weighs 1.
-  MDM_INLINE void set(int b, double own_mass, double unit) {
-    mass[b] = own_mass;
-    unit_[b] = unit;
-  }
-
-  // After `finish`: an array with room for each block, that is no longer needed.
+  // An array with room for each block, that nothing needs once the masses are relative to the top.
   MDM_INLINE double* spare() const { return unit_; }
 
   MDM_INLINE void clear(const Row<Real>& row) {
@@ -117,39 +118,40 @@ class Masses {
   MDM_INLINE bool add_float32(int b, float top, Vectors vectors, Meanwhile meanwhile) {
     // The aim is kept while it is near enough, so that a block's exps need not wait for its top.
     if (__builtin_expect(!(top >= near_low_ && top <= near_high_), false) && !aim_at(top)) return false;
-    // A run is summed in float32, in three roundings, and the rest in float64: kMassError counts on it. The sums are
-    // widened afterwards, as that would lengthen a chain of operations that is already the loop's limit.
-    Floats sums[kBlock / kRun], tilted[kBlock / kRun];
+    // With remainders the chain of operations is too long for a processor to overlap, so it is cut in two.
+    constexpr bool kStaged = sizeof(vectors.at(0)) == sizeof(Split);
+    Exp32::Reduced staged[kStaged ? kRuns : 1][8];
+    if constexpr (kStaged) {
 #pragma GCC unroll 1
-    for (int run = 0; run < kBlock / kRun; ++run) {
-      Floats pairs[4], tilted_pairs[2] = {};
+      for (int run = 0; run < kRuns; ++run)
+        for_batch<8>([&](int k) { staged[run][k] = exp_.reduce(vectors.unordered(run * kRun, k)); });
+    }
+    Floats sums[kRuns], tilted[kRuns];
+#pragma GCC unroll 1
+    for (int run = 0; run < kRuns; ++run) {
+      RunSum sum;
+      Floats tilted_pairs[2] = {};
 #pragma GCC unroll 2
       for (int batch = 0; batch < 8; batch += kBatch) {
         const auto vector = [&](int k) { return vectors.unordered(run * kRun, batch + k); };
-        exp_.weigh(vector, [&](int k, Floats series, Floats power) {
-          Floats& pair = pairs[(batch + k) / 2];
+        const auto reduced = [&](int k) { return kStaged ? staged[run][batch + k] : exp_.reduce(vector(k)); };
+        exp_.weigh(reduced, [&](int k, Floats series, Floats power) {
           if constexpr (kMoments) {
             const Floats weight = series * power;
-            pair = k % 2 ? pair + weight : weight;
+            sum.add(batch + k, weight);
             tilted_pairs[k % 2] = multiply_add(weight, exp_.distance(vector(k), top), tilted_pairs[k % 2]);
           } else {
-            pair = k % 2 ? multiply_add(series, power, pair) : series * power;
+            sum.add(batch + k, series, power);
           }
-          if ((batch + k) % 4 == 3) pairs[(batch + k) / 2 - 1] += pair;
         });
       }
-      sums[run] = pairs[0] + pairs[2];
+      sums[run] = sum.value();
       if constexpr (kMoments) tilted[run] = tilted_pairs[0] + tilted_pairs[1];
       meanwhile(run * kRun);
     }
-    Doubles sum = {}, tilted_sum = {};
-    for (int run = 0; run < kBlock / kRun; ++run) {
-      sum += add_halves(sums[run]);
-      if constexpr (kMoments) tilted_sum += add_halves(tilted[run]);
-    }
     unit_[b] = aim_;
-    mass[b] = total(sum);
-    if constexpr (kMoments) moment[b] = (total(tilted_sum) + mass[b] * (top - aim_)) * tempering.inverse;
+    mass[b] = sum_of_runs(sums);
+    if constexpr (kMoments) moment[b] = (sum_of_runs(tilted) + mass[b] * (top - aim_)) * tempering.inverse;
     return MDM_FAULT_SITE(nan_in_a_stream, mass[b] == mass[b]);
   }
 
@@ -167,7 +169,8 @@ class Masses {
       });
       meanwhile(start);
     }
-    set(b, total((sums[0] + sums[1]) + (sums[2] + sums[3])), top);
+    unit_[b] = top;
+    mass[b] = total((sums[0] + sums[1]) + (sums[2] + sums[3]));
     const bool may_be_negative = greater_bits(Floats{}, Floats((signs & 0x80000000u) | 0x3f800000u));
     if (mass[b] == mass[b] && MDM_FAULT_SITE(negative_in_a_stream, negatives_are_zero_ || !may_be_negative))
       return true;

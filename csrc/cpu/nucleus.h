@@ -1,8 +1,8 @@
 // Top-p on a row of floats, from the weights that its pass over memory kept.
 //
-// A sample of the weights brackets the crossing. One pass sums what lies above and below the bracket, and lists the few
-// tokens inside it, among which a quickselect on exact values finds the crossing. docs/internals/exactness.md says why
-// it is float64's.
+// A sample of the weights suggests an anchor near the crossing. One pass sums each block's weights below the anchor,
+// which tells how far off it is. Another lists the few tokens from there to the crossing, and a quickselect on their
+// exact values finds it. docs/internals/exactness.md says why it is float64's.
 #pragma once
 
 #include "cpu/bracket.h"
@@ -26,35 +26,49 @@ class Nucleus {
         tempering_(false, temperature),
         inside_(scratch, scratch + Scratch::row(job)),
         tokens_(reinterpret_cast<int32_t*>(scratch + 2 * Scratch::row(job))),
-        block_above_(scratch + Scratch::row(job) * 5 / 2) {}
+        block_light_(scratch + Scratch::row(job) * 5 / 2) {}
 
   // Finds the value at which the mass from the top reaches the share p, or with `strictly` passes it. Returns false if
-  // the sample misled it. With `may_be_unsure` it may leave the last few tokens in doubt, which `give_masses` passes
-  // on.
+  // the sample misled it. With `may_be_unsure` it may leave the last few tokens in doubt, which `give_masses` reports.
   bool find(double p, bool strictly, bool may_be_unsure, double& value) {
-    const double tail = (1 - p) * weighed_.finish(row_);
-    float* const sample = reinterpret_cast<float*>(inside_.values);
+    whole_ = weighed_.finish(row_);
+    const double tail = (1 - p) * whole_;
+    Bracket bracket(weighed_, row_.blocks, tail, 2 * weight_of(row_.top));
+    anchor_ = bracket.anchor();
+    sum_the_light();
     for (double deviations = 2.5; deviations < 100; deviations *= 8) {
-      range_ = Bracket(weighed_.weights, row_.blocks * kBlock, tail, 2 * weight_of(row_.top), sample).range(deviations);
-      partition();
+      range_ = bracket.range(light_ - tail, deviations);
+      list_the_range();
       if (select(p, strictly, may_be_unsure, value)) return true;
     }
     return false;
   }
 
-  // After `find`, once the row has the cutoff that its value gives.
-  void give_masses(Masses<float>& masses) const {
+  // After `find`, once the row has the cutoff that its value gives. They are made relative to the row's top.
+  __attribute__((noinline)) void give_masses(Masses<float>& masses) const {
+    double *const kept = masses.mass, *const rough = masses.spare();
+    for (int b = 0; b < row_.blocks; ++b) kept[b] = weighed_.masses[b] - block_light_[b];
     const float at_cutoff = weight_of(row_.cutoff());
     const float surely_kept = at_cutoff * (1 + kApart), surely_dropped = at_cutoff * (1 - kApart);
     for (int i = 0; i < count_; ++i) {
       const int token = tokens_[i];
       const float weight = weighed_.weights[token];
-      bool kept = weight > surely_kept;
-      if (__builtin_expect(kept != (weight > surely_dropped), false)) kept = row_.exact(token) >= row_.cutoff();
-      block_above_[token / kBlock] += weight * kept;
+      bool is_kept = weight > surely_kept;
+      if (__builtin_expect(is_kept != (weight > surely_dropped), false)) is_kept = row_.exact(token) >= row_.cutoff();
+      kept[token / kBlock] += double{weight} * (is_kept - (weight >= anchor_));
     }
-    for (int b = 0; b < row_.blocks; ++b) masses.set(b, block_above_[b], weighed_.unit);
+    const double scale = 1 / weight_of(row_.top);
+    for (int b = 0; b < row_.blocks; ++b) {
+      // A difference of two sums has the rounding of both. Where nothing is kept, that would be all there is.
+      const double own_scale = row_.has_tokens(b) ? scale : 0;
+      const double summed = MDM_FAULT_SITE(rounding_of_a_difference, weighed_.masses[b] + block_light_[b]);
+      rough[b] = (kWeightError * kept[b] + kSumError * summed) * (own_scale / kMassError);
+      kept[b] *= own_scale;
+    }
+    store(rough + row_.blocks, Doubles{});
+    masses.rough = rough;
     masses.unsure = unsure_;
+    masses.unsure.mass *= scale;
   }
 
  private:
@@ -65,69 +79,90 @@ class Nucleus {
   WeighedRow& weighed_;
   const Tempering tempering_;
   Candidates<double, true> inside_;
-  int32_t* const tokens_;      // Those inside the bracket.
-  double* const block_above_;  // Each block's mass above the bracket.
+  int32_t* const tokens_;      // Those inside the range, in no set order.
+  double* const block_light_;  // Each block's mass below the anchor.
   int count_ = 0;
-  Bracket::Range range_ = {};  // The bracket holds the weights in [low, high).
-  double above_ = 0, below_ = 0, unsure_ = 0;
+  float anchor_ = 0;
+  Bracket::Range range_ = {};  // It holds the weights in [low, high), and the anchor.
+  double whole_ = 0, light_ = 0;
+  Unsure unsure_;
 
   MDM_INLINE double weight_of(double value) const { return __builtin_exp(tempering_.gap(value, weighed_.unit)); }
 
-  // Sums have three roundings in float32, as a block's mass does.
-  __attribute__((noinline)) void partition() {
-    constexpr int kVectors = kRun < 64 ? 8 : 64 / kLanes<float>, kGroup = kVectors * kLanes<float>;
-    const Floats low = splat(range_.low), high = splat(range_.high);
-    Doubles all_above = {}, all_below = {};
-    int32_t* to = tokens_;
-    for (int b = 0; b < row_.blocks; ++b) {
-      Doubles own_above = {};
-      for (int start = b * kBlock; start < (b + 1) * kBlock; start += kGroup) {
-        Floats heavy[4], light[4];
-        uint64_t inside = 0;
-        for_batch<kVectors>([&](int k) {
-          const Floats weight = load(weighed_.weights + start + k * kLanes<float>);
-          const auto is_heavy = weight >= high, is_light = weight < low;
-          const Floats if_heavy = is_heavy ? weight : Floats{}, if_light = is_light ? weight : Floats{};
-          heavy[k % 4] = k < 4 ? if_heavy : heavy[k % 4] + if_heavy;
-          light[k % 4] = k < 4 ? if_light : light[k % 4] + if_light;
-          inside |= uint64_t{lane_bits(is_heavy | is_light)} << k * kLanes<float>;
-        });
-        own_above += add_halves((heavy[0] + heavy[1]) + (heavy[2] + heavy[3]));
-        all_below += add_halves((light[0] + light[1]) + (light[2] + light[3]));
-        to = list_bits(~inside & ~uint64_t{0} >> (64 - kGroup), start, to);
+  __attribute__((noinline)) void sum_the_light() {
+    const float anchor = anchor_;
+    // Backwards, so that this pass and the next each start on what is still in the nearest cache.
+    for (int b = row_.blocks - 1; b >= 0; --b) {
+      const float* weights = weighed_.weights + b * kBlock;
+      Floats sums[kRuns];
+#pragma GCC unroll 4
+      for (int run = 0; run < kRuns; ++run, weights += kRun) {
+        RunSum sum;
+        for_batch<8>([&](int k) { sum.add(k, if_lighter(load(weights + k * kLanes<float>), anchor)); });
+        sums[run] = sum.value();
       }
-      block_above_[b] = total(own_above);
-      all_above += own_above;
+      block_light_[b] = sum_of_runs(sums);
+    }
+    store(block_light_ + row_.blocks, Doubles{});
+    light_ = sum_of(block_light_, row_.blocks);
+  }
+
+  // No branch here depends on a weight. Each group of 64 tokens that has any in the range is noted with a bit for each,
+  // and then every round takes one token from every group that is left.
+  __attribute__((noinline)) void list_the_range() {
+    struct Group {
+      uint64_t bits;
+      int64_t first;
+    };
+    double* const groups = inside_.values;
+    int64_t left = 0;
+    const auto note = [&](Group group) {
+      store(groups + 2 * left, group);
+      left += group.bits != 0;
+    };
+    // Moving the range to the lowest integers makes one comparison enough.
+    const U32s shift = U32s(splat(range_.low)) + 0x80000000u;
+    const I32s end = I32s(U32s(splat(range_.high)) - shift);
+    const float* const weights = weighed_.weights;
+    for (int64_t first = 0, size = int64_t{row_.blocks} * kBlock; first < size; first += 64) {
+      uint64_t bits = 0;
+      for_batch<16 / kLanes<float>>([&](int part) {
+        const int start = 4 * part * kLanes<float>;
+        I32s is_inside[4];
+        for_batch<4>(
+            [&](int k) { is_inside[k] = I32s(U32s(load(weights + first + start + k * kLanes<float>)) - shift) < end; });
+        bits |= lane_bits(is_inside) << start;
+      });
+      note({bits, first});
+    }
+    int32_t* to = tokens_;
+    while (left > 0) {
+      const int64_t count = left;
+      left = 0;
+      for (int64_t i = 0; i < count; ++i) {
+        const Group group = load_as<Group>(groups + 2 * i);
+        *to++ = group.first + __builtin_ctzll(group.bits);
+        note({group.bits & (group.bits - 1), group.first});
+      }
     }
     count_ = to - tokens_;
-    above_ = total(all_above);
-    below_ = total(all_below);
   }
 
-  // Appends `first` plus the place of each set bit. The first few are written blindly, which saves a branch.
-  static MDM_INLINE int32_t* list_bits(uint64_t bits, int first, int32_t* to) {
-    int32_t* const end = to + __builtin_popcountll(bits);
-    do {
-      for_batch<4>([&](int k) {
-        to[k] = first + __builtin_ctzll(bits | uint64_t{1} << 63);
-        bits &= bits - 1;
-      });
-      to += 4;
-    } while (bits);
-    return end;
-  }
-
-  // Fills `inside_` with exact values and float32 weights. Returns their mass.
-  double gather() {
+  // Fills `inside_` with exact values and float32 weights.
+  __attribute__((noinline)) void gather() {
     row_.gather(tokens_, count_, inside_.values);
     for (int i = 0; i < count_; ++i) inside_.weights[i] = weighed_.weights[tokens_[i]];
     inside_.count = count_;
-    inside_.discarded_above = above_;
     store(inside_.weights + count_, Doubles{});
-    return sum_of(inside_.weights, count_);
+    Doubles heavy = {};
+    for (int i = 0; i < count_; i += kLanes<double>)
+      heavy += load(inside_.weights + i) >= double{anchor_} ? load(inside_.weights + i) : Doubles{};
+    // It is 0 only if nothing is above the range, and then in spite of rounding.
+    const bool holds_the_top = weight_of(row_.top) * (1 + kApart) < range_.high;
+    inside_.discarded_above = holds_the_top ? 0 : fmax(whole_ - light_ - total(heavy), DBL_MIN);
   }
 
-  // Whether the tokens outside the bracket all lie on the side of this crossing that they were counted on.
+  // Whether the tokens outside the range all lie on the side of this crossing that they were counted on.
   bool is_inside(const Crossing<double>& found, double target) const {
     const double weight = weight_of(found.value);
     const bool is_apart = weight > range_.low * (1 + kApart) && weight < range_.high * (1 - kApart);
@@ -136,18 +171,20 @@ class Nucleus {
 
   bool select(double p, bool strictly, bool may_be_unsure, double& value) {
     if (count_ == 0) return false;
-    const double whole = above_ + gather() + below_, target = p * whole;
+    gather();
+    const double target = p * whole_;
     const Crossing<double> found = inside_.select(target, strictly);
     if (!is_inside(found, target)) return false;
     value = found.value;
-    const double margin = (2 * p * (1 - p) * kMassError + 16 * kRoundingMargin) * whole;
+    const double of_sums = kSumError * ((1 - p) * whole_ + light_);
+    const double margin = (2 * p * (1 - p) * kWeightError + 16 * kRoundingMargin) * whole_ + of_sums;
     const bool is_certain = (found.before == 0 || target - found.before > margin) && found.through - target > margin;
     if (MDM_FAULT_SITE(margin_of_top_p, is_certain)) return true;
-    return (may_be_unsure && bound_the_doubt(target, margin, strictly)) || select_in_float64(p, strictly, value);
+    return (may_be_unsure && bound_the_doubt(target, margin, strictly, value)) || select_in_float64(p, strictly, value);
   }
 
-  // The true crossing lies between those of the two ends of the margin.
-  bool bound_the_doubt(double target, double margin, bool strictly) {
+  // The true crossing lies between those of the two ends of the margin. `value` becomes the one that keeps the fewest.
+  bool bound_the_doubt(double target, double margin, bool strictly, double& value) {
     Crossing<double> ends[2];
     for (int end = 0; end < 2; ++end) {
       const double own_target = end ? target + margin : target - margin;
@@ -156,11 +193,20 @@ class Nucleus {
       if (!is_inside(ends[end], own_target) || ends[end].before == 0) return false;
     }
     const double between = strictly ? ends[1].before - ends[0].before : ends[1].through - ends[0].through;
-    unsure_ = MDM_FAULT_SITE(unsure_mass, 1.01 * between / ends[0].before);
+    value = ends[0].value;
+    unsure_.mass = MDM_FAULT_SITE(unsure_mass, 1.01 * between);
+    gather();
+    const double spared = ends[strictly].value;  // The tokens at this end have the same fate either way.
+    for (int i = 0; i < count_; ++i) {
+      const double own = inside_.values[i];
+      if (own > ends[0].value || own < ends[1].value || own == spared) continue;
+      unsure_.first = unsure_.first < tokens_[i] ? unsure_.first : tokens_[i];
+      unsure_.last = unsure_.last > tokens_[i] ? unsure_.last : tokens_[i];
+    }
     return true;
   }
 
-  // Again, with every weight exact. `value` comes in as one that is inside the bracket.
+  // Again, with every weight exact. `value` comes in as one that is inside the range.
   __attribute__((noinline)) bool select_in_float64(double p, bool strictly, double& value) {
     Doubles whole = {}, higher = {};
     Buffer<double> buffer;

@@ -171,11 +171,7 @@ class Reader {
 
   template <class Real>
   MDM_INLINE Block<Real> read(int b, Buffer<Real>& to) {
-    Block<Real> block = read_unbanned(b, to);
-    if (allowed_) {
-      drop_disallowed(block);
-      block.top = NAN;
-    }
+    Block<Real> block = allowed_ ? read_allowed(b, to) : read_unbanned(b, to);
     if (has_excluded(b))
       for (int e = job_.excluded_from[b]; e < job_.excluded_from[b + 1]; ++e) {
         Real& x = block.values[job_.params.exclude[e] - b * kBlock];
@@ -253,7 +249,7 @@ class Reader {
     const bool is_whole = count == kBlock && stored.holds_floats();
     Block<float> block = {to.values, to.remainders, b, kBlock};
     if (!twin_.data && !bias_.data) {
-      if (is_whole && !allowed_) {
+      if (is_whole) {
         block.top = copy(b, to);
       } else {
         stored.upcast(b, count, float(-kInfinity), to.values);
@@ -326,21 +322,49 @@ class Reader {
     });
   }
 
+  // A bit for each of the 64 tokens from this one on.
+  MDM_INLINE uint64_t allowed_bits(int token) const {
+    return job_.params.allowed.packed ? load_as<uint64_t>(allowed_ + token / 8) : nonzero_bits(allowed_ + token);
+  }
+
+  // `copy`, under the mask.
+  MDM_INLINE float copy_allowed(int b, Buffer<float>& to) const {
+    return stored.with_floats(b, [&](auto logits) {
+      TopFinder finder;
+#pragma GCC unroll 1
+      for (int start = 0; start < kBlock; start += 64) {
+        if (start % kRun == 0) logits.prefetch(start);
+        if constexpr (kRun < 64) logits.prefetch(start + kRun);
+        const uint64_t bits = allowed_bits(b * kBlock + start);
+        for_batch<64 / kLanes<float>>([&](int k) {
+          const int i = k * kLanes<float>;
+          store(to.values + start + i, finder.see(k, blend(bits, i, logits.at(start + i), splat(float(-kInfinity)))));
+        });
+      }
+      return finder.top();
+    });
+  }
+
   template <class Real>
-  void drop_disallowed(Block<Real> block) const {
-    const TokenMask& mask = job_.params.allowed;
+  __attribute__((noinline)) Block<Real> read_allowed(int b, Buffer<Real>& to) {
+    const int count = tokens_in(b);
+    if constexpr (sizeof(Real) == 4) {
+      if (!fused && count == kBlock && stored.holds_floats())
+        return {to.values, nullptr, b, kBlock, copy_allowed(b, to)};
+    }
+    Block<Real> block = read_unbanned(b, to);
+    block.top = NAN;
     const Vector<Real> none = splat(Real(nothing));
-    const int count = tokens_in(block.index);
     Real* const values = block.values;
     int i = 0;
     for (; MDM_FAULT_SITE(whole_words_of_flags, i + 64 <= count); i += 64) {
-      const int first = block.index * kBlock + i;
-      const uint64_t bits = mask.packed ? load_as<uint64_t>(allowed_ + first / 8) : nonzero_bits(allowed_ + first);
+      const uint64_t bits = allowed_bits(b * kBlock + i);
 #pragma GCC unroll 8
-      for (int k = 0; k < 64; k += kLanes<Real>) store(values + i + k, blend(bits >> k, load(values + i + k), none));
+      for (int k = 0; k < 64; k += kLanes<Real>) store(values + i + k, blend(bits, k, load(values + i + k), none));
     }
     for (; i < count; ++i)
-      if (!mask.allows(allowed_, block.index * kBlock + i)) values[i] = nothing;
+      if (!job_.params.allowed.allows(allowed_, b * kBlock + i)) values[i] = nothing;
+    return block;
   }
 };
 

@@ -76,8 +76,12 @@ MDM_INLINE unsigned at_least_bits(Doubles a, Doubles b) { return _mm512_cmp_pd_m
 MDM_INLINE unsigned at_most_bits(U16s a, U16s b) { return _mm512_cmple_epu16_mask(__m512i(a), __m512i(b)); }
 MDM_INLINE Floats pack(Floats x, unsigned bits) { return _mm512_maskz_compress_ps(bits, x); }
 MDM_INLINE Doubles pack(Doubles x, unsigned bits) { return _mm512_maskz_compress_pd(bits, x); }
-MDM_INLINE Floats blend(unsigned bits, Floats set, Floats clear) { return _mm512_mask_blend_ps(bits, clear, set); }
-MDM_INLINE Doubles blend(unsigned bits, Doubles set, Doubles clear) { return _mm512_mask_blend_pd(bits, clear, set); }
+MDM_INLINE Floats blend(uint64_t bits, int first, Floats set, Floats clear) {
+  return _mm512_mask_blend_ps(bits >> first, clear, set);
+}
+MDM_INLINE Doubles blend(uint64_t bits, int first, Doubles set, Doubles clear) {
+  return _mm512_mask_blend_pd(bits >> first, clear, set);
+}
 
 #elif defined(__AVX2__)
 
@@ -181,12 +185,13 @@ MDM_INLINE V pack(V x, unsigned bits) {
 #endif
 
 #if !defined(__AVX512F__)
-// Each lane from `set` or from `clear`, as its bit says.
+// Each lane from `set` or from `clear`, as the bits from `first` on say. Vectors in one half of them share a broadcast.
 template <class V>
-MDM_INLINE V blend(unsigned bits, V set, V clear) {
+MDM_INLINE V blend(uint64_t bits, int first, V set, V clear) {
   U32s own_bit;
   for (int word = 0; word < kLanes<float>; ++word) own_bit[word] = 1u << word * sizeof(float) / sizeof(set[0]);
-  return V(((bits + U32s{}) & own_bit) == own_bit ? U32s(set) : U32s(clear));
+  own_bit <<= first % 32;
+  return V(((uint32_t(bits >> first / 32 * 32) + U32s{}) & own_bit) == 0 ? U32s(clear) : U32s(set));
 }
 #endif
 
@@ -267,6 +272,26 @@ MDM_INLINE Doubles widen_half(Floats v) {
   return widen(half<kHalf, float, kBytes>(v));
 }
 
+// The vector of lane(0), lane(1), ..., which are floats or doubles. Floats are widened all at once.
+template <class Lane>
+MDM_INLINE Doubles from_lanes(Lane lane) {
+  const auto built = [&](auto empty) {
+    using V = decltype(empty);
+    if constexpr (sizeof(V) / sizeof(empty[0]) == 8) {
+      return V{lane(0), lane(1), lane(2), lane(3), lane(4), lane(5), lane(6), lane(7)};
+    } else if constexpr (sizeof(V) / sizeof(empty[0]) == 4) {
+      return V{lane(0), lane(1), lane(2), lane(3)};
+    } else {
+      return V{lane(0), lane(1)};
+    }
+  };
+  if constexpr (sizeof(lane(0)) == 4) {
+    return widen(built(HalfOfFloats{}));
+  } else {
+    return built(Doubles{});
+  }
+}
+
 MDM_INLINE HalfOfFloats narrow(Doubles v) { return __builtin_convertvector(v, HalfOfFloats); }
 
 // Beyond a float's range it is infinite, which a plain cast does not promise.
@@ -292,14 +317,23 @@ MDM_INLINE double sum_of(const double* values, int count) {
   return total(sum);
 }
 
-// A bit for each lane of a comparison's result.
-MDM_INLINE unsigned lane_bits(I32s mask) {
-#if defined(__AVX512F__)
-  return greater_bits(mask ? splat(1.0f) : Floats{}, Floats{});
-#elif defined(__AVX2__)
-  return _mm256_movemask_ps(Floats(mask));
+// The weights that are below `bound`, and 0 for the rest. Their bits have the same order, and more of a processor's
+// units can compare integers.
+MDM_INLINE Floats if_lighter(Floats weights, float bound) {
+  return I32s(weights) < I32s(splat(bound)) ? weights : Floats{};
+}
+
+// A bit for each lane of four comparisons' results.
+MDM_INLINE uint64_t lane_bits(const I32s* masks) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto pair = [&](int k) { return _mm256_packs_epi32(__m256i(masks[k]), __m256i(masks[k + 1])); };
+  const __m256i bytes = _mm256_packs_epi16(pair(0), pair(2));
+  return uint32_t(_mm256_movemask_epi8(_mm256_permutevar8x32_epi32(bytes, __m256i(I32s{0, 4, 1, 5, 2, 6, 3, 7}))));
 #else
-  return bits_of(mask);
+  uint64_t bits = 0;
+  for_batch<4>(
+      [&](int k) { bits |= uint64_t{greater_bits(masks[k] ? splat(1.0f) : Floats{}, Floats{})} << k * kLanes<float>; });
+  return bits;
 #endif
 }
 

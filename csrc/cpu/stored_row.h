@@ -8,7 +8,7 @@ namespace mdm::cpu {
 namespace {
 
 // The tokens that are summed in float32, and looked over, at a time.
-constexpr int kRun = 8 * kLanes<float>;
+constexpr int kRun = 8 * kLanes<float>, kRuns = kBlock / kRun;
 
 // For bytes that are about to be read. The hardware's own prefetcher falls behind when there is this much arithmetic
 // between loads, and starts afresh on each page. So the first lines of a later page are touched early, to wake it.

@@ -29,6 +29,9 @@ Call with_the_first_seed_only(Call call) {
 #define WRONG_crossing_inside(right) true
 #define WRONG_margin_of_top_p(right) true
 #define WRONG_unsure_mass(right) 0
+#define WRONG_unsure_before(right) false
+#define WRONG_unsure_after(right) false
+#define WRONG_rounding_of_a_difference(right) kept[b]
 #define WRONG_mass_left_out(right) 0
 
 #define WRONG_remainder_of_a_bias(right) 0 * sum

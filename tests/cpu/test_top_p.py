@@ -16,10 +16,11 @@ def lowest_kept(target, ranked, **options):
 
 
 def test_a_first_block_far_below_the_top(width):
-    """Weights are first made relative to that block, beside which the others overflow float32."""
-    logits = torch.randn(8, 5000, generator=rng())
-    logits[:, :256] -= torch.tensor([10, 27, 29, 95, 200, 1e5, 3e38, math.inf])[:, None]
-    assert_agrees(width, mk.sample, logits.expand(4, -1, -1), top_p=0.8, seed=0)
+    """Weights are first made relative to that block, beside which the others overflow float32, or wrap round."""
+    logits = torch.randn(9, 5000, generator=rng())
+    logits[:, :256] -= torch.tensor([10, 27, 29, 95, 200, 313, 1e5, 3e38, math.inf])[:, None]
+    for function in (mk.sample, mk.sample_scored):
+        assert_agrees(width, function, logits.expand(2, -1, -1), top_p=0.8, seed=0)
 
 
 def test_a_row_that_misleads_the_sample(width):
@@ -39,6 +40,26 @@ def test_a_share_within_float32s_margin_of_an_edge(width, boundary):
     top_p = torch.cat([edges[tokens] - 1e-11, edges[tokens] + 1e-11])
     kept = lowest_kept(width, logits.expand(len(top_p), -1), top_p=top_p, top_p_boundary=boundary)
     assert torch.equal(kept + (boundary == "drop"), torch.cat([tokens, tokens + 1]))
+
+
+@pytest.mark.parametrize("boundary", ["keep", "drop"])
+def test_a_token_in_doubt_moves_the_others_edges(width, boundary):
+    """Float32 cannot tell that it is kept, and the tokens are so alike that it changes most draws."""
+    logits = 0.1 * torch.randn(1500, generator=rng())
+    edges = logits.double().softmax(-1).sort(descending=True).values.cumsum(-1)
+    top_p = edges[300:1300:25] + 1e-11
+    assert_agrees(width, mk.sample, logits.expand(len(top_p), -1), top_p=top_p, top_p_boundary=boundary, seed=0)
+
+
+def test_a_target_near_an_edge_of_a_thin_nucleus(width):
+    """A block's mass is a difference of sums that are 60 times as large. Their terms repeat, so roundings add up."""
+    levels = 0.05 * torch.rand(12, 2, 1, 1, 1, generator=rng()) + 1e-4 * torch.rand(12, 2, 1, 4, 1, generator=rng(2))
+    logits = levels.expand(-1, -1, 100, -1, 16).flatten(1)
+    logits[:, 25::64] = 0.1 + 0.1 * torch.rand(12, 200, generator=rng(1))  # None of these is ever sampled.
+    edges = logits.double().softmax(-1)[:, 25::64].cumsum(-1)
+    for hair, token in ((-1e-9, 99), (1e-9, 100)):
+        uniforms = edges[:, 99] / edges[:, -1] + hair
+        assert (width(mk.sample, logits, top_p=edges[:, -1] - 1e-5, uniforms=uniforms) == 25 + 64 * token).all()
 
 
 def test_the_faint_tail_of_a_steep_row_counts(width):
