@@ -2,7 +2,7 @@
 // block by block where it lies. The others are first taken out of each block, and laid out class by class.
 #pragma once
 
-#include "cpu/exponential.h"
+#include "cpu/inverse_cdf.h"
 
 namespace mdm::cpu {
 namespace {
@@ -54,9 +54,21 @@ struct BlockSums {
   double top, mass, moment;
 };
 
-// Nearly all the time goes here, so it has an exp of its own, with half the operations of `exp64`. Its error is under
-// 5e-16 on top of the rounding of its argument.
-__attribute__((noinline)) BlockSums sum_block(double* values, int count, const Tempering& tempering, double cutoff) {
+// For `sum_block`: the top of a whole block, which may hide a NaN, or NaN for a shorter block.
+MDM_INLINE double unchecked_top(const double* values, int count) {
+  if (count < kBlock) return NAN;
+  Doubles high[4];
+  for_batch<4>([&](int k) { high[k] = load(values + k * kLanes<double>); });
+  for (int i = 4 * kLanes<double>; i < kBlock; i += 4 * kLanes<double>)
+    for_batch<4>([&](int k) { high[k] = larger(high[k], load(values + i + k * kLanes<double>)); });
+  return largest(larger(larger(high[0], high[1]), larger(high[2], high[3])));
+}
+
+// Nearly all the time goes here, so it has an exp of its own, with fewer operations than `exp64`. Its error is under
+// 5e-16 on top of the rounding of its argument. Calls meanwhile(i) for at least every 16th token.
+template <class Meanwhile>
+__attribute__((noinline)) BlockSums sum_block(double* values, int count, double top, const Tempering& tempering,
+                                              double cutoff, Meanwhile meanwhile) {
   // A Chebyshev fit of 2^r for |r| <= 1/2, from the highest power.
   constexpr double kSeries[] = {0x1.e6063f7217bc6p-28, 0x1.b675bca4eeebbp-24, 0x1.62bfd47773353p-20,
                                 0x1.ffcb54062e698p-17, 0x1.430913096fd9fp-13, 0x1.5d87fe9d7a584p-10,
@@ -67,51 +79,45 @@ __attribute__((noinline)) BlockSums sum_block(double* values, int count, const T
     const Part part = weigh_part(values, count, tempering, cutoff);
     return BlockSums{part.top, 1 + part.rest, part.moment};
   };
-  if (count < kBlock || !tempering.has_inverse()) return in_full();
-  Doubles high[4];
-  for_batch<4>([&](int k) { high[k] = load(values + k * kLanes<double>); });
-  for (int i = 4 * kLanes<double>; i < kBlock; i += 4 * kLanes<double>)
-    for_batch<4>([&](int k) { high[k] = larger(high[k], load(values + i + k * kLanes<double>)); });
-  const double top = largest(larger(larger(high[0], high[1]), larger(high[2], high[3])));
-  if (!(__builtin_fabs(top) < kInfinity)) return in_full();
+  if (!(__builtin_fabs(top) < kInfinity) || !tempering.has_inverse()) return in_full();
   if (top < cutoff) return {top_if_valid(values, count), 0, 0};
   if (cutoff > -kInfinity) drop_below(cutoff, values, count);
 
   // A weight on the floor is lost beside the top's. NaN gets through to the moment.
-  const Doubles slope = splat(kLog2E * tempering.inverse), floor = -1020 / slope;
-  Doubles mass = {}, moment = {};
-  for (int i = 0; i < kBlock; i += kBatch * kLanes<double>) {
-    Doubles distance[kBatch], rounded[kBatch], r[kBatch], series[kBatch];
+  const Doubles slope = splat(kLog2E * tempering.inverse), floor = splat(-1020 * kLn2 * tempering.temperature);
+  constexpr int kVectors = kBlock / kLanes<double>, kAhead = 2 * kBatch;
+  Doubles distances[kVectors], r[kVectors];
+  U64s exponents[kVectors];
+  const auto reduce = [&](int first) __attribute__((always_inline)) {
     for_batch([&](int k) {
-      distance[k] = larger(floor, load(values + i + k * kLanes<double>) - top);
-      rounded[k] = multiply_add(distance[k], slope, splat(kRounder));
-      r[k] = multiply_add(distance[k], slope, kRounder - rounded[k]);
+      const int i = first + k;
+      distances[i] = larger(floor, load(values + i * kLanes<double>) - top);
+      const Doubles rounded = multiply_add(distances[i], slope, splat(kRounder));
+      r[i] = multiply_add(distances[i], slope, kRounder - rounded);
+      exponents[i] = U64s(rounded) << 52;
     });
+  };
+  // Arguments are reduced two batches ahead. One chain of all the operations is too long for a processor to overlap.
+  reduce(0);
+  reduce(kBatch);
+  Doubles mass = {}, moment = {};
+#pragma GCC unroll 1
+  for (int i = 0; i < kVectors; i += kBatch) {
+    for (int token = 0; token < kBatch * kLanes<double>; token += 16) meanwhile(i * kLanes<double> + token);
+    Doubles series[kBatch];
     for_batch([&](int k) { series[k] = splat(kSeries[0]); });
 #pragma GCC unroll 10
     for (int power = 1; power <= 10; ++power)
-      for_batch([&](int k) { series[k] = multiply_add(series[k], r[k], splat(kSeries[power])); });
+      for_batch([&](int k) { series[k] = multiply_add(series[k], r[i + k], splat(kSeries[power])); });
+    if (i + kAhead < kVectors) reduce(i + kAhead);
     for_batch([&](int k) {
-      const Doubles weights = Doubles(U64s(series[k]) + (U64s(rounded[k]) << 52));
+      const Doubles weights = Doubles(U64s(series[k]) + exponents[i + k]);
       mass += weights;
-      moment = multiply_add(weights, distance[k], moment);
+      moment = multiply_add(weights, distances[i + k], moment);
     });
   }
   if (any_nan(moment)) return {NAN, 0, 0};
   return {top, total(mass), total(moment) * tempering.inverse};
-}
-
-// The first index at which the running sum exceeds `target`, which is left with what falls into that weight. If
-// rounding leaves the sum short, it is the last weight that is not 0.
-MDM_INLINE int crossing_of(const double* weights, int count, double& target) {
-  int last = 0;
-  double sum = 0, before_last = 0;
-  for (int i = 0; i < count && sum <= target; ++i) {
-    if (weights[i] > 0) last = i, before_last = sum;
-    sum += weights[i];
-  }
-  target -= before_last;
-  return last;
 }
 
 class ClassRow {
@@ -127,8 +133,8 @@ class ClassRow {
         reader_(job, n),
         others_(scratch),
         block_tops_(others_ + call.slots[call.classes.size]),
-        block_masses_(block_tops_ + blocks_),
-        block_moments_(block_masses_ + blocks_) {}
+        block_masses_(block_tops_ + Scratch::padded(blocks_)),
+        block_moments_(block_masses_ + Scratch::padded(blocks_)) {}
 
   void write_all() {
     const bool has_given = call_.draw.request.given;
@@ -173,12 +179,41 @@ class ClassRow {
     return {part.top, double(argmax), part.second_gap, part.rest, part.moment, double(token), value};
   }
 
+  // To `whole`, which holds block `best`. The blocks' masses become relative to its top.
+  MDM_INLINE void add_other_blocks(int best, Part& whole) {
+    block_tops_[best] = -kInfinity;
+    store(block_tops_ + blocks_, splat(-kInfinity));
+    store(block_masses_ + blocks_, Doubles{});
+    drop_below(cutoff_, block_tops_, blocks_);
+    Doubles rest = {}, moment = {}, second = splat(whole.second_gap);
+    tempering_.for_each(block_tops_, blocks_, whole.top, [&](int b, Doubles gaps, Doubles scales) {
+      const Doubles masses = load(block_masses_ + b);
+      second = larger(second, gaps);
+      moment += scales > 0 ? scales * (load(block_moments_ + b) + gaps * masses) : Doubles{};
+      rest += masses * scales;
+      store(block_masses_ + b, masses * scales);
+    });
+    block_masses_[best] = 1 + whole.rest;
+    whole.second_gap = largest(second);
+    whole.rest += total(rest);
+    whole.moment += total(moment);
+  }
+
   ClassStats largest_class() {
-    Buffer<double> buffer;
-    int best = 0;
+    Buffer<double> buffers[2], &buffer = buffers[0];
+    int best = 0, size = read_block(0, buffer);
     bool is_valid = true;
+    // Each block is read a turn early, so that nothing waits for its stores or for its top.
     for (int b = 0; b < blocks_; ++b) {
-      const BlockSums sums = sum_block(buffer.values, read_block(b, buffer), tempering_, cutoff_);
+      double* const values = buffers[b % 2].values;
+      const double top = unchecked_top(values, size);
+      const int next_size = b + 1 < blocks_ ? read_block(b + 1, buffers[(b + 1) % 2]) : 0;
+      // The reader's own prefetches come in bursts, which would stall it.
+      const int64_t bytes = element_bytes(reader_.stored.format);
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(reader_.stored.data) + (b + 5) * bytes * kBlock;
+      const auto prefetch = [=](int i) { __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * bytes)); };
+      const BlockSums sums = sum_block(values, size, top, tempering_, cutoff_, prefetch);
+      size = next_size;
       block_tops_[b] = sums.top;
       block_masses_[b] = sums.mass;
       block_moments_[b] = sums.moment;
@@ -190,23 +225,16 @@ class ClassRow {
 
     Part whole = weigh_block(best, buffer);
     const int argmax = best * kBlock + whole.argmax;
-    block_masses_[best] = 1 + whole.rest;
-    for (int b = 0; b < blocks_; ++b) {
-      if (b == best) continue;
-      const double gap = block_tops_[b] < cutoff_ ? -kInfinity : tempering_.gap(block_tops_[b], whole.top);
-      const double scale = __builtin_exp(gap);
-      whole.second_gap = gap > whole.second_gap ? gap : whole.second_gap;
-      whole.moment += scale > 0 ? scale * (block_moments_[b] + gap * block_masses_[b]) : 0;
-      block_masses_[b] *= scale;
-      whole.rest += block_masses_[b];
-    }
+    add_other_blocks(best, whole);
     if (greedy_ || whole.rest == 0) return stats_of(whole, argmax, argmax);
 
-    double target = uniform_ * (1 + whole.rest);
-    const int b = crossing_of(block_masses_, blocks_, target);
-    target *= (1 + weigh_block(b, buffer).rest) / block_masses_[b];
+    const double target = uniform_ * (1 + whole.rest);
+    double before = 0;
+    const int b = crossing(block_masses_, blocks_, target, before);
+    const double within = (target - before) * ((1 + weigh_block(b, buffer).rest) / block_masses_[b]);
     const int left = call_.draw.rows.vocabulary - b * kBlock;
-    return stats_of(whole, argmax, b * kBlock + crossing_of(buffer.values, left < kBlock ? left : kBlock, target));
+    before = 0;
+    return stats_of(whole, argmax, b * kBlock + crossing(buffer.values, left < kBlock ? left : kBlock, within, before));
   }
 
   MDM_INLINE ClassStats other_class(int c) {
@@ -217,8 +245,9 @@ class ClassRow {
     for (int i = size; i < padded; ++i) values[i] = -kInfinity;
     const Part part = weigh_part(values, size, tempering_, cutoff_);
     if (part.argmax < 0) return {part.top};
-    double target = uniform_ * (1 + part.rest);
-    return stats_of(part, members[part.argmax], members[greedy_ ? part.argmax : crossing_of(values, size, target)]);
+    double before = 0;
+    const int drawn = greedy_ ? part.argmax : crossing(values, size, uniform_ * (1 + part.rest), before);
+    return stats_of(part, members[part.argmax], members[drawn]);
   }
 };
 

@@ -19,6 +19,9 @@ namespace {
 // Work is counted in tokens. A row costs about this many on top of its own, and a thread is worth waking for a task.
 constexpr int64_t kRowOverhead = 256, kTask = 32768;
 
+// Doubles of scratch memory. It is enough for short rows, on which an allocation would show.
+constexpr int64_t kMostOnTheStack = 1024;
+
 // A forked child inherits OpenMP's bookkeeping without its threads, and would hang in a parallel region.
 std::atomic<bool> forked{false};
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
@@ -107,8 +110,12 @@ Tally run(const Draw& call, Machine machine) {
       rows.places ? std::count_if(rows.places, rows.places + rows.size, [](int64_t i) { return i >= 0; }) : rows.size;
   const int threads = threads_for(rows, read, machine.threads);
 
-  // Allocated here, where running out of memory can still become an exception. Aligned to a cache line.
   const int64_t each = Scratch::doubles(job);
+  if (threads == 1 && each <= kMostOnTheStack) {
+    alignas(64) double local[kMostOnTheStack];
+    return machine.kernels.draw_rows(job, 0, rows.size, std::end(local) - each);  // A sanitizer sees past this end.
+  }
+  // Allocated here, where running out of memory can still become an exception. Aligned to a cache line.
   const std::unique_ptr<double[]> memory(new double[threads * each + 8]);
   double* const scratch = memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) % 64) / sizeof(double);
   if (threads == 1) return machine.kernels.draw_rows(job, 0, rows.size, scratch);
@@ -155,7 +162,7 @@ Tally run(const ClassDraw& call, Machine machine) {
 
   const ClassJob laid_out = {call, largest, slots.data(), moves.data(), moves_from.data()};
   const int threads = threads_for(job.rows, job.rows.size, machine.threads);
-  const int64_t each = Scratch::padded(slots.back() + 3 * Scratch::blocks(job));
+  const int64_t each = slots.back() + 3 * Scratch::padded(Scratch::blocks(job));
   std::vector<double> scratch(threads * each);
   share_rows(job.rows, threads, [&](int thread, int64_t begin, int64_t end) {
     machine.kernels.draw_classes(job, laid_out, begin, end, scratch.data() + thread * each);
@@ -169,8 +176,9 @@ Tally run(const Walking& call, Machine machine) {
     longest = std::max(longest, Walker::span(call, sequence));
   const int64_t work = call.batch * (longest + 1) * call.automaton.starts[call.states];
   const int threads = std::max<int64_t>(1, std::min<int64_t>({forked ? 1 : machine.threads, call.batch, work / kTask}));
+  const Arcs arcs(call.automaton, longest > 0 ? call.states : 0, call.classes);  // Only drawn positions use them.
   std::vector<Walker> walkers;
-  for (int thread = 0; thread < threads; ++thread) walkers.emplace_back(call, machine.kernels, longest);
+  for (int thread = 0; thread < threads; ++thread) walkers.emplace_back(call, arcs, machine.kernels, longest);
   std::atomic<int64_t> next{0};
   on_threads(threads, [&](int thread) {
     for (int64_t sequence; (sequence = next++) < call.batch;) walkers[thread].run(sequence);

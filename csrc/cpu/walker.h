@@ -2,14 +2,15 @@
 // then forwards for a path and for the marginals.
 //
 // Masses are kept as logarithms, so none underflows at any length or temperature. An exp for each edge would be most of
-// the time, so a position's edges are summed as plain products, scaled by the largest weight and the largest mass. Only
+// the time, so a position's arcs are summed as plain products, scaled by the largest weight and the largest mass. Only
 // a state that falls far below that scale is summed again from logarithms.
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
-#include "common/walk.h"
+#include "cpu/arcs.h"
 #include "cpu/job.h"
 
 namespace mdm::cpu {
@@ -17,16 +18,19 @@ namespace mdm::cpu {
 class Walker {
  public:
   // `longest` is the largest `span` of the call.
-  Walker(const Walking& call, Kernels kernels, int64_t longest)
+  Walker(const Walking& call, const Arcs& arcs, Kernels kernels, int64_t longest)
       : call_(call),
         kernels_(kernels),
         walk_(call.walk),
         edges_(call.automaton),
+        arcs_(arcs),
         states_(call.states),
         log_masses_((longest + 2) * states_),
-        weights_(call.classes),
+        weights_(arcs.label_count()),
+        flows_(arcs.label_count()),
         masses_(states_),
         sums_(states_),
+        factors_(states_),
         chances_(states_),
         next_chances_(states_) {}
 
@@ -69,9 +73,11 @@ class Walker {
   const Kernels kernels_;
   const Walk& walk_;
   const Automaton& edges_;
+  const Arcs& arcs_;
   const int states_;
   std::vector<double> log_masses_;               // [position, state].
-  std::vector<double> weights_, masses_, sums_;  // Of one position, scaled.
+  std::vector<double> weights_, flows_;          // Of each label, at one position and scaled.
+  std::vector<double> masses_, sums_, factors_;  // The same of each state.
   std::vector<double> chances_, next_chances_;   // Of each state, given that the automaton accepts.
   const int64_t *rows_ = nullptr, *pinned_ = nullptr;
   int64_t first_ = 0;
@@ -108,20 +114,17 @@ class Walker {
   }
 
   // Returns the log of the scale.
-  double scale_down(const double* logs, std::vector<double>& scaled) const {
-    const double top = kernels_.highest(logs, scaled.size());
-    kernels_.exps(logs, scaled.size(), top, scaled.data());
+  double scale_down(const double* logs, int count, double* scaled) const {
+    const double top = kernels_.highest(logs, count);
+    kernels_.exps(logs, count, top, scaled);
     return top;
   }
 
-  double scaled_sum(int state) const {
-    const auto term = [&](int edge) { return weights_[edges_.classes[edge]] * masses_[edges_.targets[edge]]; };
-    const int end = edges_.starts[state + 1];
-    int edge = edges_.starts[state];
-    double sum = 0;
-    for (; edge + 4 <= end; edge += 4) sum += (term(edge) + term(edge + 1)) + (term(edge + 2) + term(edge + 3));
-    for (; edge < end; ++edge) sum += term(edge);
-    return sum;
+  // Fills `weights_`, and `masses_` with those after the position. Returns the log of their products' scale.
+  double scale_down(int64_t position, const double* after) {
+    const double of_weights = scale_down(log_weights(position), call_.classes, weights_.data());
+    arcs_.sum_sets(weights_.data());
+    return of_weights + scale_down(after, states_, masses_.data());
   }
 
   void step_back(int64_t position, bool takes_best, const double* after, double* logs) {
@@ -133,8 +136,9 @@ class Walker {
     } else if (takes_best) {
       for (int state = 0; state < states_; ++state) logs[state] = best_score(state, log_weights(position), after);
     } else {
-      const double scale = scale_down(log_weights(position), weights_) + scale_down(after, masses_);
-      for (int state = 0; state < states_; ++state) sums_[state] = scaled_sum(state);
+      const double scale = scale_down(position, after);
+      std::fill(sums_.begin(), sums_.end(), 0.0);
+      for (const Arcs::Arc& arc : arcs_.all) sums_[arc.origin] += weights_[arc.label] * masses_[arc.target];
       kernels_.logs(sums_.data(), states_, logs);
       for (int state = 0; state < states_; ++state)
         logs[state] = sums_[state] >= kLeastSum ? scale + logs[state] : log_sum(state, log_weights(position), after);
@@ -159,13 +163,10 @@ class Walker {
     const double *const weights = log_weights(position), *const after = before(position + 1);
     const double best = best_score(state, weights, after);
     const int first = edges_.starts[state], count = edges_.starts[state + 1] - first;
-    double total = 0;
-    for (int i = 0; i < count; ++i) {
-      const double gap = score(first + i, weights, after) - best;
-      if (greedy && gap == 0) return first + i;
-      weights_[i] = std::exp(gap);
-      total += weights_[i];
-    }
+    for (int i = 0; i < count; ++i) weights_[i] = score(first + i, weights, after);
+    if (greedy) return first + (std::find(weights_.begin(), weights_.end(), best) - weights_.begin());
+    kernels_.exps(weights_.data(), count, best, weights_.data());
+    const double total = std::accumulate(weights_.begin(), weights_.begin() + count, 0.0);
     const double target = walk_.uniforms[rows_[position]] * total;
     int chosen = 0;
     double sum = 0;
@@ -192,25 +193,27 @@ class Walker {
   void spread(int64_t position) {
     const double *const weights = log_weights(position), *const logs = before(position),
                         *const after = before(position + 1);
-    const double scale = scale_down(weights, weights_) + scale_down(after, masses_);
+    const double scale = scale_down(position, after);
     kernels_.exps(logs, states_, scale, sums_.data());
     double* const marginals = call_.marginals + rows_[position] * call_.classes;
     for (int state = 0; state < states_; ++state) {
-      if (chances_[state] == 0) continue;
-      const auto share = [&](auto chance_of) {
-        for (int edge = edges_.starts[state], end = edges_.starts[state + 1]; edge < end; ++edge) {
-          const double chance = chance_of(edge);
-          marginals[edges_.classes[edge]] += chance;
-          next_chances_[edges_.targets[edge]] += chance;
-        }
-      };
-      if (sums_[state] >= kLeastSum) {
-        const double factor = chances_[state] / sums_[state];
-        share([&](int edge) { return weights_[edges_.classes[edge]] * masses_[edges_.targets[edge]] * factor; });
-      } else {
-        share([&](int edge) { return chances_[state] * std::exp(score(edge, weights, after) - logs[state]); });
+      const bool is_scaled = sums_[state] >= kLeastSum;
+      factors_[state] = is_scaled ? chances_[state] / sums_[state] : 0;
+      if (is_scaled || chances_[state] == 0) continue;
+      for (int edge = edges_.starts[state]; edge < edges_.starts[state + 1]; ++edge) {
+        const double chance = chances_[state] * std::exp(score(edge, weights, after) - logs[state]);
+        marginals[edges_.classes[edge]] += chance;
+        next_chances_[edges_.targets[edge]] += chance;
       }
     }
+    std::fill(flows_.begin(), flows_.end(), 0.0);
+    for (const Arcs::Arc& arc : arcs_.all) {
+      const double flow = factors_[arc.origin] * masses_[arc.target];  // For each unit of weight.
+      flows_[arc.label] += flow;
+      next_chances_[arc.target] += flow * weights_[arc.label];
+    }
+    arcs_.pass_to_classes(flows_.data());
+    for (int c = 0; c < call_.classes; ++c) marginals[c] += flows_[c] * weights_[c];
   }
 
   void find_marginals(int start, int64_t end) {
