@@ -15,6 +15,13 @@ struct Candidate {
   double key;
 };
 
+struct GoesFirst {
+  bool operator()(const Candidate& a, const Candidate& b) const {
+    if (a.tier != b.tier) return a.tier < b.tier;
+    return a.key != b.key ? a.key > b.key : MDM_FAULT_SITE(ties_go_left, a.entry < b.entry);
+  }
+};
+
 // The results of one draw.
 class Results {
  public:
@@ -39,11 +46,21 @@ class Ranking {
 
   template <class Key>
   void sort_by(Key key) const {
-    for (int rank = 0; rank < size_; ++rank) ranked_[rank].key = key(ranked_[rank].shortfall);
-    std::sort(ranked_, ranked_ + size_, [](const Candidate& a, const Candidate& b) {
-      if (a.tier != b.tier) return a.tier < b.tier;
-      return a.key != b.key ? a.key > b.key : MDM_FAULT_SITE(ties_go_left, a.entry < b.entry);
-    });
+    set_keys(key);
+    std::sort(ranked_, ranked_ + size_, GoesFirst());
+  }
+
+  // Moves those that are revealed to the front, and returns how many they are.
+  int put_revealed_first() const {
+    const auto key = [&](double shortfall) { return rule_.key(shortfall); };
+    if (rule_.limit != Limit::kNone) {
+      sort_by(key);
+      return count(1);
+    }
+    set_keys(key);
+    const int revealed = count(1);  // With no limit it does not depend on the order.
+    std::partial_sort(ranked_, ranked_ + revealed, ranked_ + size_, GoesFirst());
+    return revealed;
   }
 
   // How many are revealed if every shortfall and entropy is `scale` times what was measured.
@@ -80,6 +97,11 @@ class Ranking {
   }
 
  private:
+  template <class Key>
+  void set_keys(Key key) const {
+    for (int rank = 0; rank < size_; ++rank) ranked_[rank].key = key(ranked_[rank].shortfall);
+  }
+
   double lowest_key(int rank) const { return rule_.key(ranked_[rank].shortfall * (1 + kScoreError)); }
   double highest_key(int rank) const { return rule_.key(ranked_[rank].shortfall * (1 - kScoreError)); }
 
@@ -160,8 +182,7 @@ class Selector {
   void reveal() {
     std::vector<int64_t> to_rescore(call_.rescores() ? call_.size() : 0, -1);
     for (const Ranking& ranking : rankings_) {
-      ranking.sort_by([&](double shortfall) { return call_.rule.key(shortfall); });
-      for (int rank = 0, count = ranking.count(1); rank < ranking.size(); ++rank) {
+      for (int rank = 0, count = ranking.put_revealed_first(); rank < ranking.size(); ++rank) {
         const Candidate& own = ranking[rank];
         const int64_t place = call_.write(own.entry, places_[own.entry], own.token, own.logprob, rank < count);
         if (place >= 0) to_rescore[own.entry] = place;

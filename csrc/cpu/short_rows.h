@@ -21,7 +21,7 @@ class ShortRows {
     if (params.greedy()) return !params.weights && job.request.scores != Scores::kFiltered;
     if (params.filtered()) return false;
     const Tempering tempering(params.weights, params.temperature.value);
-    return params.weights ? tempering.linear : tempering.has_inverse();
+    return params.weights ? tempering.linear && job.request.scores == Scores::kNone : tempering.has_inverse();
   }
 
   // Finds the tokens of up to kMostRows entries, none of them skipped. A close race is left as kUncertain.
@@ -32,7 +32,6 @@ class ShortRows {
     const Scores scores = job.request.scores;
     const double temperature = job.params.shared_temperature(), scored_at = scores == Scores::kRaw ? 1 : temperature;
     const bool has_sums = scores != Scores::kNone && scored_at > 0;
-    if (has_sums) rows.weigh(scored_at);
     const Sums sums = has_sums ? rows.sum_all_but_top(scored_at) : Sums{};
     Integers tokens;
     if (temperature == 0 || job.request.take_argmax) {
@@ -43,13 +42,20 @@ class ShortRows {
     }
     for (int lane = 0; lane < count; ++lane) {
       found[lane] = rows.valid_[lane] ? tokens[lane] : kInvalid;
-      if (scores != Scores::kNone && found[lane] >= 0)
-        stats[lane] = rows.measures(sums, scored_at, lane, found[lane]).stats();
+      if (scores == Scores::kNone || found[lane] < 0) continue;
+      const Measures measures = rows.measures(sums, scored_at, lane, found[lane]);
+      if (job.table) {
+        stats[lane] = measures.stats();
+      } else {
+        stats[lane].logprob = measures.stats().logprob;  // All that a canvas takes. The compiler drops the rest.
+      }
     }
   }
 
  private:
   using Integers = decltype(Doubles{} < Doubles{});
+
+  static constexpr int kTogether = kBatch == 8 ? 6 : 4;
 
   struct Sums {
     Integers argmax;
@@ -68,58 +74,71 @@ class ShortRows {
 
   MDM_INLINE void read() {
     const Rows& rows = job_.rows;
+    const Doubles nothing = nothing_;
+    const bool clamps = job_.params.negatives_are_zero;
+    Integers valid = nothing == nothing;
     with_format(rows.format, [&](auto stored, auto upcast) {
       const int64_t bytes = sizeof stored, stride = rows.token_stride * bytes;
       const char* starts[kMostRows];
       for (int lane = 0; lane < kMostRows; ++lane) starts[lane] = rows.data(numbers_[lane]);
-      for (int i = 0; i < size_; ++i)
-        for_batch<kMostRows>(
-            [&](int lane) { values_[i][lane] = upcast(load_as<decltype(stored)>(starts[lane] + i * stride)); });
+      for (int i = 0; i < size_; ++i) {
+        Doubles x = from_lanes([&](int lane) { return upcast(load_as<decltype(stored)>(starts[lane] + i * stride)); });
+        if (clamps) x = x < 0 ? nothing : x;
+        valid &= (x >= nothing) & (x < kInfinity);
+        values_[i] = x;
+      }
     });
-    Doubles faults = {}, top = nothing_;
-    for (int i = 0; i < size_; ++i) {
-      if (job_.params.negatives_are_zero) values_[i] = values_[i] < 0 ? nothing_ : values_[i];
-      faults += (values_[i] >= nothing_) & (values_[i] < kInfinity) ? Doubles{} : splat(1.0);
+    for (int e = 0; e < job_.params.exclude.count; ++e) values_[job_.params.exclude[e]] = nothing;
+    for_batch<kTogether>([&](int k) { values_[size_ + k] = nothing; });
+    Doubles tops[2] = {nothing, nothing};
+    for (int i = 0; i < size_; i += 2) for_batch<2>([&](int k) { tops[k] = larger(tops[k], values_[i + k]); });
+    top_ = larger(tops[0], tops[1]);
+    valid_ = valid & (top_ > nothing);
+  }
+
+  // For logits. It also calls use(values, log-weights, weights) on each token, and on some padding.
+  template <class Use>
+  MDM_INLINE void weigh_logits(double temperature, Use use) {
+    const double inverse = 1 / temperature;
+    const Doubles top = top_;
+    for (int i = 0; i < size_; i += kTogether) {
+      Doubles gaps[kTogether], weights[kTogether];
+      for_batch<kTogether>([&](int k) { gaps[k] = (values_[i + k] - top) * inverse; });
+      exp64(gaps, weights);
+      for_batch<kTogether>([&](int k) {
+        weights_[i + k] = weights[k];
+        use(values_[i + k], gaps[k], weights[k]);
+      });
     }
-    for (int e = 0; e < job_.params.exclude.count; ++e) values_[job_.params.exclude[e]] = nothing_;
-    for (int i = 0; i < size_; ++i) top = larger(top, values_[i]);
-    top_ = top, valid_ = (faults == 0) & (top > nothing_);
   }
 
   MDM_INLINE void weigh(double temperature) {
-    if (job_.params.weights) {
-      Doubles scale;
-      for (int lane = 0; lane < kMostRows; ++lane) scale[lane] = Tempering::scale(top_[lane]);
-      for (int i = 0; i < size_; ++i) weights_[i] = values_[i] * scale;
-      return;
-    }
-    constexpr int kTogether = kBatch == 8 ? 6 : 4;
-    const double inverse = 1 / temperature;
-    for_batch<kTogether>([&](int k) { values_[size_ + k] = nothing_; });
-    for (int i = 0; i < size_; i += kTogether) {
-      Doubles gaps[kTogether], weights[kTogether];
-      for_batch<kTogether>([&](int k) { gaps[k] = (values_[i + k] - top_) * inverse; });
-      exp64(gaps, weights);
-      for_batch<kTogether>([&](int k) { weights_[i + k] = weights[k]; });
-    }
+    if (!job_.params.weights) return weigh_logits(temperature, [](Doubles, Doubles, Doubles) {});
+    const Doubles scale = from_lanes([&](int lane) { return Tempering::scale(top_[lane]); });
+    for (int i = 0; i < size_; ++i) weights_[i] = values_[i] * scale;
   }
 
   MDM_INLINE Integers argmax() const {
-    Integers first = {};
-    for (int i = size_ - 1; i >= 0; --i) first = values_[i] == top_ ? Integers{} + i : first;
+    Integers first = {}, index = Integers{} + size_;
+    for (int i = size_ - 1; i >= 0; --i) {
+      index -= 1;
+      first = values_[i] == top_ ? index : first;
+    }
     return first;
   }
 
-  MDM_INLINE Sums sum_all_but_top(double temperature) const {
-    const double inverse = 1 / temperature;
-    Sums sums = {Integers{} - 1, {}, {}, nothing_};
-    for (int i = 0; i < size_; ++i) {
-      const Integers is_top = (sums.argmax < 0) & (values_[i] == top_);
-      const Doubles weight = is_top ? Doubles{} : weights_[i];
-      sums.argmax = is_top ? Integers{} + i : sums.argmax;
-      sums.rest += weight;
-      sums.moment += weight > 0 ? weight * ((values_[i] - top_) * inverse) : Doubles{};
-      sums.second = larger(sums.second, is_top ? nothing_ : values_[i]);
+  // It also weighs the row. The top token is hidden meanwhile.
+  MDM_INLINE Sums sum_all_but_top(double temperature) {
+    Sums sums = {argmax(), {}, {}, nothing_};
+    for (int lane = 0; lane < kMostRows; ++lane) values_[sums.argmax[lane]][lane] = -kInfinity;
+    weigh_logits(temperature, [&](Doubles values, Doubles gaps, Doubles weights) {
+      sums.rest += weights;
+      sums.moment = multiply_add(weights, larger(gaps, splat(-DBL_MAX)), sums.moment);
+      sums.second = larger(sums.second, values);
+    });
+    for (int lane = 0; lane < kMostRows; ++lane) {
+      values_[sums.argmax[lane]][lane] = top_[lane];
+      weights_[sums.argmax[lane]][lane] = 1;
     }
     return sums;
   }
