@@ -61,6 +61,10 @@ def _target(name):
         pytest.fail(f"{name} is required, but: {problem}")
     if problem:
         pytest.skip(f"{name}: {problem}")
+    if name == "triton-interpreted":
+        from tests.triton_backend.interpreter import set_up_once
+
+        set_up_once()
     return target
 
 

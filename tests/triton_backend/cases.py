@@ -66,4 +66,6 @@ def near_ties(count, dtype=torch.float32):
 
 
 def cut_among_near_ties(backend):
-    return selects_alike(backend, near_ties(16), Rule(), Window(8, 4))
+    """Each sequence has its tokens in other blocks, so that float32 errs otherwise."""
+    logits = torch.cat([near_ties(8).roll(97 * n, 1) for n in range(6)])
+    return selects_alike(backend, logits, Rule(), Window(8, 4))

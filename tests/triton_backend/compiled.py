@@ -81,18 +81,19 @@ class Kernel:
 
     @cached_property
     def hot_loop(self):
-        """The shortest way round the outermost loop. In the scan that is a tile with no edge and no excluded id."""
+        """The shortest way round the outermost loop that avoids inner ones. In the scan that is a tile with no edge."""
         code = self.instructions
         place = {instruction.address: n for n, instruction in enumerate(code)}
         backward = [(place[i.target], n) for n, i in enumerate(code) if i.target is not None and i.target < i.address]
         start, end = max(backward, key=lambda loop: loop[1] - loop[0])
+        inner_ends = {last for _, last in backward} - {end}
         came_from, queue = {start: None}, collections.deque([start])
         while end not in came_from:
             n = queue.popleft()
             target = code[n].target
             falls = target is None or code[n].conditional or "," in code[n].text
             for after in [n + 1] * falls + ([] if target is None else [place[target]]):
-                if after not in came_from and n < after <= end:
+                if after not in came_from and n < after <= end and after not in inner_ends:
                     came_from[after] = n
                     queue.append(after)
         path = [end]
@@ -106,10 +107,10 @@ class Kernel:
         return self.plan.rows * self.plan.abreast * self.plan.block // (32 * self.plan.warps)
 
 
-def compile_launch(backend, architecture, stage, record, arguments, plan):
+def compile_launch(backend, architecture, kernel, plan, arguments):
     triton.runtime.driver.set_active(_Driver(architecture))
-    entry_point = sys.modules[record.__module__.replace("_records", "_entry")].entry_point  # A mutant has its own.
-    return entry_point(record).kernel.warmup(*arguments, stage, plan, grid=(1,), **backend.options(plan))
+    entry_point = sys.modules[kernel.__module__.rpartition(".")[0] + "._entry"].entry_point  # A mutant has its own.
+    return entry_point(kernel).warmup(*arguments, plan, grid=(1,), **backend.options(plan))
 
 
 def compiler(architecture, only=None, backend=Triton):
@@ -120,10 +121,10 @@ def compiler(architecture, only=None, backend=Triton):
         def machine(self, device):
             return Machine(processors=132)
 
-        def launch(self, stage, grid, record, arguments, plan):
-            if only is None or stage.__name__ in only:
-                compiled = compile_launch(self, architecture, stage, record, arguments, plan)
-                kernels[stage.__name__] = Kernel(compiled, plan)
+        def launch(self, device, kernel, plan, programs, *arguments):
+            if only is None or kernel.__name__ in only:
+                compiled = compile_launch(self, architecture, kernel, plan, arguments)
+                kernels[kernel.__name__] = Kernel(compiled, plan)
 
     return Compiler(), kernels
 

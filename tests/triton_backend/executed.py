@@ -1,4 +1,4 @@
-"""Runs the sm_90 PTX of the kernels on the CPU, and prints as JSON whether each case gave the reference's results.
+"""Launches the kernels through Triton and runs their sm_90 PTX on the CPU. Prints as JSON which cases were right.
 
     python -m tests.triton_backend.executed [CASE ...]
 
@@ -30,27 +30,18 @@ from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
 from mdm_kernels.backends._reference import Reference
 from mdm_kernels.backends._triton import Triton
-from mdm_kernels.backends._triton._plan import Machine
 from tests.conformance.kernel_calls import canvas_of, copied
 from tests.conformance.test_fused_rows import fused
 from tests.rows import f64, mixed_logits, mixed_weights, rng
-from tests.triton_backend import ptx
 from tests.triton_backend.cases import KEYS, agrees, exact_draws, near_ties, selects_alike
-from tests.triton_backend.compiled import compile_launch
+from tests.triton_backend.driver import on_the_stub
 from tests.triton_backend.mutants import mutant
 
 BF16 = torch.bfloat16
 
 
 def executed(backend=Triton):
-    class Executed(backend):
-        def machine(self, device):
-            return Machine(processors=1)
-
-        def launch(self, stage, grid, record, arguments, plan):
-            ptx.launch(compile_launch(self, 90, stage, record, arguments, plan), grid, (*arguments, stage, plan))
-
-    return Executed()
+    return on_the_stub(backend, processors=1, emulated=True)
 
 
 def spoiled(dtype, vocabulary):
@@ -95,10 +86,16 @@ def scored(backend):
 
 
 def fused_rows(backend):
-    rows = fused("guidance bias penalties", 8203, BF16, size=2)
-    call = rows, SamplingParams(top_p=0.9), KEYS, Request(Scores.RAW)
-    actual, expected = backend.draw(*call), Reference().draw(*call)
-    return torch.equal(actual.tokens, expected.tokens) and torch.allclose(actual.table, expected.table, 0, 1e-5, True)
+    """Token by token, and then in vectors."""
+
+    def alike(vocabulary, params):
+        call = fused("guidance bias penalties", vocabulary, BF16, size=2), params, KEYS, Request(Scores.RAW)
+        actual, expected = backend.draw(*call), Reference().draw(*call)
+        return torch.equal(actual.tokens, expected.tokens) and torch.allclose(
+            actual.table, expected.table, 0, 1e-5, True
+        )
+
+    return alike(8203, SamplingParams(top_p=0.9)) and alike(8208, SamplingParams(top_p=0.9))
 
 
 def weights(backend):
@@ -153,6 +150,21 @@ def select_at_a_limit(backend):
     return all(selects_alike(backend, logits, rule, Window(2, 1), drawn=exact_draws(logits)) for rule in rules)
 
 
+def launched_again(backend):
+    """The first call has each value that Triton would specialise on: 1, a multiple of 16, a small integer, or null.
+
+    The others start the same compiled kernels directly. Their numbers are odd and large, and their arrays unaligned.
+    """
+    logits = mixed_logits(5, 1101, BF16)
+    keys = RngKeys(PerRow(torch.tensor([0, -1, 2**40])[1:], 2), 2**56 - 1)
+    odd = SamplingParams(temperature=PerRow(f64(0, 0.3, 0, 2)[1:], 1), exclude=(3, 1000))
+    return (
+        agrees(backend, logits[1:2, :1024], keys=RngKeys(1, 16))
+        and agrees(backend, logits, odd, torch.tensor([0, 2, -1, 0, 1])[1:], keys)
+        and agrees(backend, logits[:, 1:], SamplingParams(temperature=1 + 2**-30), keys=KEYS)
+    )
+
+
 def gradient(backend):
     logits = mixed_logits(3, 1301, BF16)
     rows, params, given = (
@@ -195,12 +207,12 @@ def planted(case, *fault):
     return run
 
 
-DRAWS = (inverse_cdf, gumbel, filters, allowed, scored, fused_rows, weights, near_edges, tied_at_min_p)
+DRAWS = (launched_again, inverse_cdf, gumbel, filters, allowed, scored, fused_rows, weights, near_edges, tied_at_min_p)
 OTHERS = (select_near_ties, select_by_each_rule, select_at_a_limit, gradient, choose, flip_coins, random_words)
 CASES = {
     **{case.__name__: case for case in DRAWS + OTHERS},
     "planted_float32": planted(
-        select_at_a_limit, "float64-arguments", 'Float64 = Annotated[Any, "float32", "float({})"]'
+        select_at_a_limit, "float64-arguments", 'Float64 = Annotated[Any, "float32", "float({})", "{}.to(tl.float64)"]'
     ),
     "planted_min_p": planted(tied_at_min_p, "min-p-slack", "MIN_P_STRETCH = tl.constexpr(1.0)"),
 }

@@ -121,7 +121,8 @@ class Program:
         if "wide" in opcode:
             kind = f"{kind[0]}{int(kind[1:]) * 2}"
             values = [value.astype(_TYPES[kind]) for value in values[:2]] + [self.get(n, kind) for n in inputs[2:]]
-        value = (_high_product if "hi" in opcode else _PLAIN[opcode[0]])(*values)
+        special = _high_product if "hi" in opcode else np.maximum if opcode[:2] == ["max", "NaN"] else None
+        value = (special or _PLAIN[opcode[0]])(*values)
         if kind == "f32":
             value = value.astype(np.float32)
             value = np.where(np.isnan(value), np.uint32(0x7FFFFFFF).view(np.float32), value)  # A GPU's only NaN.
@@ -244,15 +245,12 @@ class Program:
     do_stmatrix = do_ldmatrix
 
 
-def launch(compiled, grid, arguments):
-    """Run a compiled kernel. Each argument has the type that the compiler gave it."""
-    kinds = [kind.replace("fp", "f").replace("i", "s") for kind in compiled.src.signature.values()]
-    parameters = [
-        np.array(value, _TYPES[kind]).tobytes() for value, kind in zip(arguments, kinds, strict=True) if kind in _TYPES
-    ] + [bytes(8)] * 2  # Triton adds two pointers to scratch of its own.
-    code, labels = parse(compiled.asm["ptx"])
-    width, height = (*grid, 1)[:2]
+def launch(ptx, programs, threads, shared_bytes, addresses):
+    """Run a kernel. As a driver does, it takes from each address as many bytes as the PTX declares."""
+    declared = re.findall(r"\.param \.[a-z](\d+)", ptx[ptx.index(".entry") :].partition("{")[0])
+    parameters = [ctypes.string_at(addresses[n], int(bits) // 8) for n, bits in enumerate(declared)]
+    code, labels = parse(ptx)
     with np.errstate(all="ignore"):
-        for y, x in reversed(list(np.ndindex(height, width))):
-            specials = {"%ctaid.x": x, "%ctaid.y": y, "%nctaid.x": width}
-            Program(32 * compiled.metadata.num_warps, parameters, compiled.metadata.shared, specials).run(code, labels)
+        for program in reversed(range(programs)):
+            specials = {"%ctaid.x": program, "%nctaid.x": programs}
+            Program(threads, parameters, shared_bytes, specials).run(code, labels)

@@ -48,7 +48,7 @@ def facts(kernel, name):
         "has_log2_e": "0d3FF71547652B82FE" in ptx,
         "registers": kernel.resources["REG"],
     }
-    if name == "scan" and not (kernel.plan.strided or kernel.plan.fused):
+    if name == "scan" and kernel.plan.loads != "single":
         result["loop"] = collections.Counter(
             i.opcode for i in kernel.hot_loop if not i.conditional or "LDG" not in i.text
         )
@@ -114,13 +114,17 @@ def other_formats(architecture):
         Request(Scores.RAW),
     )
     yield "fused", kernels
+    backend, kernels = compiler(architecture, **SCAN)
+    guided = Rows(torch.empty(4, 126464, dtype=BF16), 2, guidance=Guidance(2, 1.0))
+    backend.draw(guided, SamplingParams(), KEYS, Request(Scores.PROCESSED))
+    yield "guided", kernels
     yield "short", compile_draw(architecture, torch.float64, 200, SamplingParams(gumbel=True), Scores.RAW)
 
 
 def planted(architecture, folder):
     faults = {
-        "narrow": ("wide-load", "pointers = tl.multiple_of(pointers, [4, 4]) + unit"),
-        "float32": ("float64-arguments", 'Float64 = Annotated[Any, "float32", "float({})"]'),
+        "narrow": ("wide-load", "pointers = tl.multiple_of(pointers, [4, 4])"),
+        "float32": ("float64-arguments", 'Float64 = Annotated[Any, "float32", "float({})", "{}.to(tl.float64)"]'),
         "spill": ("registers", '"maxnreg": 32,'),
     }
     for name, fault in faults.items():

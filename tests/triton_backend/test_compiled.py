@@ -16,7 +16,7 @@ pytestmark = [
 ]
 
 JOBS = [("main", 80), ("main", 90), ("main", 100), ("main", 120), ("formats", 90)]
-DRAW_STAGES = ("find_cutoffs", "scan", "finish", "redo", "draw_short")
+DRAW_STAGES = ("find_cutoffs", "scan", "finish", "redo")
 OTHER_STAGES = ("rank", "gradient", "draw_by_class", "choose", "flip_coins", "random_words")
 
 
@@ -66,15 +66,17 @@ def test_the_machine_code(job, architecture):
     kernels = found["kernels"]
     assert faults(kernels) == set()
     for name, facts in kernels.items():
-        if name.endswith(("finish", "redo", "draw_short", "rank", "flip_coins")):
+        if name.endswith(("finish", "redo", "rank", "flip_coins")):
             # What decides uses no approximate float32. The one exception is a range check inside float64's exp.
             assert set(facts["inexact"]) <= {"abs.ftz.f32"}, name
     if job != "main":
+        guided = kernels["guided/scan"]
+        assert sum(guided["loop"].values()) <= 42 * guided["tokens"]
         return
 
     assert {name.partition("/")[2] for name in kernels} == {*DRAW_STAGES, *OTHER_STAGES}
     assert found["variants"] == 4, "a number, a rule, a width or an optional tensor caused a recompilation"
-    for name, most in [("inverse_cdf/scan", 19), ("gumbel/scan", 29)]:
+    for name, most in [("inverse_cdf/scan", 16), ("gumbel/scan", 27)]:
         scan = kernels[name]
         assert scan["inexact"] == ["ex2.approx.ftz.f32"], "the error bound knows of no other approximation"
         # These catch a change of layout, after which warps would share blocks and trade them through shared memory.

@@ -22,7 +22,7 @@ def weigh(values, tops, rates, weights, anchors, WIDTH: tl.constexpr):
     row = tl.program_id(0)
     places = row * WIDTH + tl.arange(0, WIDTH)
     top, rate = tl.load(tops + row), tl.load(rates + row)
-    tl.store(weights + places, fast_weights(tl.load(values + places), top, rate)[0])
+    tl.store(weights + places, fast_weights(tl.load(values + places), top, rate))
     tl.store(anchors + row, anchor(top, rate))
 
 

@@ -1,6 +1,7 @@
 """What the conformance suite leaves out: a GPU's launch geometry, each memory access, and a GPU's inexact exp2."""
 
 import math
+import traceback
 
 import numpy as np
 import pytest
@@ -18,12 +19,14 @@ from tests.triton_backend.cases import GREEDY, KEYS, agrees, cut_among_near_ties
 from tests.triton_backend.mutants import mutant
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
-from mdm_kernels.backends._triton import Triton, _entry, _launcher, _noise, _plan  # noqa: E402
+from mdm_kernels.backends._triton import Triton, _draw, _plan  # noqa: E402
+from tests.triton_backend.interpreter import set_up_once  # noqa: E402
 
 if Triton().problem_with(torch.device("cpu")):
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)
 
 BUILDER = interpreter.interpreter_builder
+set_up_once()
 
 
 def as_on_a_gpu(backend=Triton, processors=1):
@@ -88,7 +91,7 @@ def test_selecting_with_the_geometry_of_a_gpu(reversed_programs):
 
 @pytest.mark.parametrize("params", [SamplingParams(), SamplingParams(gumbel=True)], ids=["inverse_cdf", "gumbel"])
 def test_rows_with_more_blocks_than_are_taken_at_once(params):
-    logits = mixed_logits(2, 128 * 256 + 300, torch.float64, seed=1)
+    logits = mixed_logits(2, 128 * 512 + 300, torch.float64, seed=1)
     logits[0, -5] = 9.5
     logits[1, 7] = 45
     assert agrees(Triton(), logits, params, uniforms=f64(0.9, 0.3), scores=Scores.RAW)
@@ -96,7 +99,7 @@ def test_rows_with_more_blocks_than_are_taken_at_once(params):
 
 def test_rows_go_in_batches_when_scratch_is_short(monkeypatch):
     """Catches a per-row array that is indexed within the batch where it should be within the call, or the reverse."""
-    monkeypatch.setattr(_plan, "SCRATCH_WORDS", 40)
+    monkeypatch.setattr(_draw, "SCRATCH_WORDS", 40)
     params = SamplingParams(temperature=PerRow(f64(1, 0.5, 2, 0, 3), 1), top_k=50)
     request = {"uniforms": f64(0, 0.2, 0.4, 0.6, 0.8), "given": torch.arange(5), "force_float64": True}
     places = torch.tensor([4, 3, -1, 1, 0])
@@ -105,7 +108,7 @@ def test_rows_go_in_batches_when_scratch_is_short(monkeypatch):
 
 def test_sequences_go_in_batches_when_scratch_is_short(monkeypatch):
     """The same for a selection, which redoes near ties from its batch's scratch and then draws again for the canvas."""
-    monkeypatch.setattr(_plan, "SCRATCH_WORDS", 40)
+    monkeypatch.setattr(_draw, "SCRATCH_WORDS", 40)
     window = Window(4, PerRow(torch.tensor([1, 3]), 1))
     request = {"canvas": canvas_of(torch.zeros(8, dtype=torch.int64), 0), "scores": Scores.FILTERED}
     assert selects_alike(Triton(), near_ties(8), Rule(), window, GREEDY._replace(top_k=5), **request)
@@ -126,9 +129,10 @@ def stray_reads(backend, monkeypatch, dtype, params, stride):
         offsets = pointers.data.astype(np.int64) - buffer.data_ptr()
         read = np.broadcast_to(mask.data, offsets.shape) & (offsets >= 0) & (offsets < len(allowed))
         strays.append((~allowed[offsets[read][:, None] + np.arange(size)]).sum())
-        if read.any() and offsets.ndim == 2 and offsets.shape[1] * size == 512 and offsets.shape[0] > 8:
+        if read.any() and any(frame.f_code.co_name == "_load_vectors" for frame, _ in traceback.walk_stack(None)):
             wide.append(read.sum())
-            strays.append((pointers.data[read.any(1), 0] % 16 != 0).sum())
+            vectors = pointers.data[read].reshape(-1, 16 // size)
+            strays.append((vectors != vectors[:, :1] // 16 * 16 + size * np.arange(16 // size, dtype=np.uint64)).sum())
         return real(pointers, mask, *rest)
 
     with monkeypatch.context() as patch:
@@ -149,12 +153,9 @@ def test_no_byte_outside_a_wanted_row_is_read(monkeypatch, dtype, params, stride
 @pytest.mark.parametrize(
     "fault",
     [
-        ("end-of-row", "late = live & (vector < end)"),
-        ("start-of-row", "MARGIN: tl.constexpr = 0"),
-        (
-            "aligned-load",
-            "offset = (first * 8).to(tl.int64) * value_bytes(PLAN.format)",
-        ),
+        ("after-the-row", "after: tl.constexpr = 0"),
+        ("before-the-row", "before: tl.constexpr = 0"),
+        ("aligned-load", "aligned = start + first"),
     ],
     ids=["past the end", "before the start", "misaligned"],
 )
@@ -188,7 +189,7 @@ def strays_from_mask(backend, monkeypatch):
 def test_no_byte_outside_a_wanted_row_of_flags_is_read(monkeypatch, tmp_path):
     assert strays_from_mask(Triton(), monkeypatch) == 0
     faulty = mutant(
-        tmp_path, "end-of-mask", "left = tl.where(_flat(row.live, PLAN.depth), call.vocabulary + 1, 0) - group * 8"
+        tmp_path, "end-of-mask", "return only_allowed(call, row, x, tokens, row.live & (tokens <= call.vocabulary))"
     )
     assert strays_from_mask(faulty(), monkeypatch) > 0
 
@@ -289,17 +290,17 @@ FAULTS = {
     "race-slack": ("RACE_SLACK = tl.constexpr(-1.0)", dead_heat),
     "mass-error": ("MASS_ERROR = tl.constexpr(2.0**-24)", top_p_by_a_hair),
     "range-of-sums": ("holds = rate > 0", far_from_zero),
-    "untempered-weights": ("holds = temperature > 0", tempered_weights),
-    "final-on-canvas": ("settled = row.live", canvas_beyond_float32),
+    "untempered-weights": ("holds = tilt.temperature > 0", tempered_weights),
+    "final-on-canvas": ("write_canvas(call.canvas, row.place, row.live, token, logprob)", canvas_beyond_float32),
     "margin-deficit": ("margin_deficit = 1.0 - margin", nearly_certain_margins),
-    "leftmost-wins": ("wins_tie = rivals[:, None, :] > columns[:, :, None]", exact_ties),
+    "leftmost-wins": ("wins = tl.where(rival_key == key, rivals > positions, rival_key > key)", exact_ties),
     "limit-slack": ("WITH_SLACK = tl.constexpr(1.0)", on_the_threshold),
     "redo-in-doubt": ("pass", cut_among_near_ties),
     "score-error": ("SCORE_ERROR = tl.constexpr(1e-9)", cut_among_near_ties),
     "may-fall": ("may_fall = ranks >= last_in", cut_among_near_ties),
     "may-rise": ("may_rise = ranks <= first_out", cut_among_near_ties),
-    "count-in-doubt": ("count_in_doubt = counts.most < 0", threshold_by_a_hair),
-    "sum-in-doubt": ("sum_in_doubt = counts.most < 0", entropy_bound_by_a_hair),
+    "count-in-doubt": ("count_in_doubt = most < 0", threshold_by_a_hair),
+    "sum-in-doubt": ("sum_in_doubt = most < 0", entropy_bound_by_a_hair),
     "entropy-carried": ("pass", entropy_bound_over_two_tiles),
 }
 
@@ -363,25 +364,6 @@ def test_the_search_reads_only_the_tiles_that_can_hold_the_cutoff(monkeypatch, p
     monkeypatch.setattr(BUILDER, "create_masked_load", load)
     assert agrees(Triton(), logits, params)
     assert sum(counts) < 2.4 * logits.numel()  # The two scans, and a tile for each pass.
-
-
-def test_a_kernel_is_looked_up_once(monkeypatch):
-    """After that the compiled kernel is launched as it is, with the arguments that Triton itself would pass."""
-    launches = []
-
-    class Recorder:
-        def __init__(self, name):
-            self.name = name
-
-        def __getitem__(self, grid):
-            return lambda *arguments, **_: launches.append((self.name, grid[0], arguments)) or Recorder("compiled")
-
-    monkeypatch.setattr(_launcher, "_COMPILED", {})
-    monkeypatch.setattr(_launcher, "entry_point", lambda record: _entry.EntryPoint(Recorder("jit"), None))
-    for block in (16, 16, 64):
-        Triton().launch(_noise.random_words, (3,), None, [1, 2], _plan.Plan(block=block))
-    assert [name for name, *_ in launches] == ["jit", "compiled", "jit"]
-    assert launches[0][1:] == launches[1][1:]
 
 
 def test_a_selection_allocates_twice_and_runs_no_other_op():

@@ -2,67 +2,58 @@
 
 import triton.language as tl
 
-from mdm_kernels.backends._triton._block import crossing, row_uniform
-from mdm_kernels.backends._triton._language import INF, element, jit, nan, steps
-from mdm_kernels.backends._triton._records import ClassDraw
-from mdm_kernels.backends._triton._rows import open_entries, open_rows, read_exactly
+from mdm_kernels.backends._triton._entry import Int32, Int32s
+from mdm_kernels.backends._triton._language import INF, Tensor, filled, first_best, jit, nan, row_sum, steps
+from mdm_kernels.backends._triton._reader import read_exactly
+from mdm_kernels.backends._triton._records import Call
+from mdm_kernels.backends._triton._results import Rest, joined, rest_of
+from mdm_kernels.backends._triton._rows import Row, Tilt, crossing, open_group, weight
 
 
 @jit
-def _tile(call: ClassDraw, row: tl.tuple, first: tl.tensor, end: tl.tensor, PLAN: tl.constexpr) -> tuple:
-    """[1, block]: the class's tokens from this index on, and their values."""
-    index = first + tl.arange(0, PLAN.block)[None, :]
-    ids = tl.load(element(call.members, index, tl.int32), index < end, other=-1)
-    return ids, read_exactly(call.draw, row, ids, PLAN)
+def _tile(call: Call, row: Row, members: Tensor, first: Tensor, end: Tensor) -> tuple:
+    """The class's tokens from this index on, and their values."""
+    index = first + tl.arange(0, call.plan.block)
+    tokens = tl.load(members + index, index < end, -1)
+    return tokens, read_exactly(call, row, tokens)
 
 
 @jit
-def draw_by_class(call: ClassDraw, PLAN: tl.constexpr) -> None:
-    draw = call.draw
-    number = tl.program_id(0) // draw.batch.size
-    slot = tl.program_id(0) % draw.batch.size + tl.arange(0, 1)
-    row = open_rows(draw, open_entries(draw, slot, slot >= 0), PLAN)
-    begin = tl.load(element(call.starts, number, tl.int32))
-    end = tl.load(element(call.starts, number + 1, tl.int32))
-    cutoff = tl.load(element(draw.cutoffs, slot, tl.float64), row.live & (draw.cutoffs + slot * 0 != 0), other=-INF)
+def draw_by_class(call: Call, members: "Int32s", starts: "Int32s", classes: "Int32") -> None:
+    number = tl.program_id(0) // call.size
+    row = open_group(call, tl.program_id(0) % call.size)
+    begin = tl.load(starts + number)
+    end = tl.load(starts + number + 1)
 
-    top = tl.full((1,), -INF, tl.float64)
-    argmax = tl.full((1,), -1, tl.int32)
-    for first in steps(begin, end, PLAN.block):
-        ids, x = _tile(call, row, first, end, PLAN)
-        best = tl.max(tl.where(x < INF, x, INF), 1)
-        argmax = tl.where(best > top, tl.min(tl.where(x == best, ids, draw.vocabulary), 1), argmax)
+    top = filled(row.live, -INF)
+    argmax = tl.full((1, 1), -1, tl.int32)
+    for first in steps(begin, end, call.plan.block):
+        tokens, x = _tile(call, row, members, first, end)
+        best, token = first_best(tl.where(x < INF, x, INF), tokens)
+        argmax = tl.where(best > top, token, argmax)
         top = tl.maximum(top, best)
 
-    rest = tl.zeros((1,), tl.float64)
-    moment = tl.zeros((1,), tl.float64)
-    second_gap = tl.full((1,), -INF, tl.float64)
-    for first in steps(begin, end, PLAN.block):
-        ids, x = _tile(call, row, first, end, PLAN)
-        gaps = tl.where((x >= cutoff) & (x > -INF) & (ids != argmax), (x - top) / row.temperature, -INF)
-        weights = tl.exp(gaps)
-        rest += tl.sum(weights, 1)
-        moment += tl.sum(tl.where(weights > 0, weights * gaps, 0.0), 1)
-        second_gap = tl.maximum(second_gap, tl.max(gaps, 1))
+    tilt = Tilt(tl.where(top > -INF, top, 0.0), row.temperature, row.cutoff)
+    before = filled(top, 0)
+    rest = Rest(before, before, before - INF)
+    for first in steps(begin, end, call.plan.block):
+        tokens, x = _tile(call, row, members, first, end)
+        rest = joined(rest, rest_of(call, x, tokens == argmax, tilt))
 
     token = argmax
-    target = row_uniform(draw, row) * (1.0 + rest)
-    before = tl.zeros((1,), tl.float64)
-    is_open = ~row.greedy
-    for first in steps(begin, end, PLAN.block):
-        ids, x = _tile(call, row, first, end, PLAN)
-        weights = tl.where(((x >= cutoff) | (ids == argmax)) & (x > -INF), tl.exp((x - top) / row.temperature), 0.0)
-        place, _, found = crossing(weights, before, target)
-        token = tl.load(element(call.members, first + place, tl.int32), is_open & (place >= 0), other=token)
+    is_open = ~row.greedy & (top > -INF)
+    for first in steps(begin, end, call.plan.block):
+        tokens, x = _tile(call, row, members, first, end)
+        w = tl.where(tokens == argmax, 1.0, weight(call, x, tilt))
+        place, _, found = crossing(w, before, row.u * (1.0 + rest.mass))
+        token = tl.load(members + first + place, is_open & (place >= 0), token)
         is_open &= ~found
-        before += tl.sum(weights, 1)
-    if draw.given != 0:
-        given = tl.load(element(draw.given, slot, tl.int64))
-        token = tl.where((given >= 0) & (given < draw.vocabulary), given, -1).to(tl.int32)
+        before += row_sum(w)
+    if call.given:
+        given = tl.load(call.given + row.number)
+        token = tl.where((given >= 0) & (given < call.vocabulary), given, -1).to(tl.int32)
 
     top = tl.where(row.live & row.in_range & (top < INF), top, nan())
-    value = tl.max(read_exactly(draw, row, token[:, None], PLAN), 1)
-    stats = (top, argmax, second_gap, rest, moment, token, value)
-    for field in tl.static_range(7):
-        index = (field * draw.batch.size + slot.to(tl.int64)) * call.classes + number
-        tl.store(element(draw.table, index, tl.float64), stats[field].to(tl.float64))
+    stats = (top, argmax, rest.second, rest.mass, rest.moment, token, read_exactly(call, row, token))
+    for which in tl.static_range(len(stats)):
+        tl.store(call.batch.table + (call.size.to(tl.int64) * which + row.number) * classes + number, stats[which])

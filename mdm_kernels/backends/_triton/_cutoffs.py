@@ -4,44 +4,37 @@ A *rank* numbers those values in order. A pass measures what lies at or above ea
 bracket of ranks. It passes over the tiles that a first scan has found to lie wholly below the bracket.
 """
 
-from typing import Any, NamedTuple
-
-import triton
 import triton.language as tl
 
 from mdm_kernels._core.limits import TIE_SLACK
-from mdm_kernels.backends._triton._language import INF, INTERPRETED, any_of, jit, steps
-from mdm_kernels.backends._triton._reader import may_exclude, nothing
-from mdm_kernels.backends._triton._records import Call
-from mdm_kernels.backends._triton._rows import (
-    CUTOFFS,
-    LOG2_E,
-    TOP,
-    Row,
-    Tilt,
-    block_count,
-    field,
-    is_valid,
-    open_rows,
-    program_entries,
-    read_columns,
-    read_exactly,
-    row_array,
-    tilted,
-    weight,
+from mdm_kernels.backends._triton._language import (
+    INF,
+    INTERPRETED,
+    Tensor,
+    any_of,
+    bits_of,
+    column,
+    filled,
+    from_bits,
+    jit,
+    row_max,
+    row_min,
+    row_sum,
+    steps,
 )
-from mdm_kernels.backends._triton._scan import fast_weights
-from mdm_kernels.backends._triton._summaries import block_scale, row_mass, sums_hold
+from mdm_kernels.backends._triton._reader import any_listed, read, read_exactly
+from mdm_kernels.backends._triton._records import Call
+from mdm_kernels.backends._triton._rows import CUTOFF, Row, Tilt, block_count, is_valid, open_group, weight
+from mdm_kernels.backends._triton._scan import LOG2_E, TOP, fast_weights
+from mdm_kernels.backends._triton._summaries import CHUNK, block_scale, row_mass, summarised, sums_hold
 
 #: min-p's cutoff is a hair low, so that a token right on it stays however the device's log rounds.
 MIN_P_STRETCH = tl.constexpr(1 + TIE_SLACK)  # fault: min-p-slack
 #: The relative error of a float32 mass against the scan's total. docs/internals/triton.md derives it.
 MASS_ERROR = tl.constexpr(24 * 2.0**-24)  # fault: mass-error
 
-# What a search measures.
-COUNT = tl.constexpr(0)
-ROUGH_MASS = tl.constexpr(1)
-EXACT_MASS = tl.constexpr(2)
+#: What a search measures.
+COUNT, ROUGH_MASS, EXACT_MASS = map(tl.constexpr, range(3))
 
 PIVOTS = tl.constexpr(32 if INTERPRETED.value else 8)
 #: The first passes space their pivots evenly by value, over at most 14 nats. Each later one leaves at most an eighth of
@@ -50,209 +43,162 @@ PASSES_BY_VALUE = tl.constexpr(4)
 MOST_PASSES = tl.constexpr(PASSES_BY_VALUE.value + 22)
 
 
-class Measured(NamedTuple):
-    above: Any  # At or above each pivot.
-    whole: Any
-    least: Any  # The least and the greatest value within the bracket.
-    greatest: Any
-
-
-@triton.constexpr_function
-def _spare_bits(plan: tl.constexpr) -> int:
-    """The low bits of a float32 that are always zero."""
-    return {"float16": 13, "bfloat16": 16}.get(plan.format, 0)
-
-
 @jit
-def _value(rank: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.wide:
-        size = tl.abs(rank).to(tl.float64, bitcast=True)
-    else:
-        size = (tl.abs(rank) << _spare_bits(PLAN)).to(tl.int32).to(tl.float32, bitcast=True)
+def _value(call: Call, rank: Tensor) -> Tensor:
+    size = from_bits(tl.abs(rank) if call.plan.wide else tl.abs(rank).to(tl.int32) << call.plan.spare_bits)
     return tl.where(rank < 0, -size, size)
 
 
 @jit
-def _rank(value: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _rank(call: Call, value: Tensor) -> Tensor:
     """The lowest rank whose value is at least this one."""
-    if PLAN.wide:
-        size = tl.abs(value).to(tl.int64, bitcast=True)
-    else:
-        size = (tl.abs(value).to(tl.float32).to(tl.int32, bitcast=True) >> _spare_bits(PLAN)).to(tl.int64)
-    rank = tl.where(value < 0, -size, size)
-    return rank + (_value(rank, PLAN) < value).to(tl.int64)
+    size = bits_of(tl.abs(value)) if call.plan.wide else bits_of(tl.abs(value).to(tl.float32)) >> call.plan.spare_bits
+    rank = tl.where(value < 0, -1, 1) * size.to(tl.int64)
+    return rank + (_value(call, rank) < value).to(tl.int64)
 
 
 @jit
-def _tops(call: Call, row: Row, first: tl.tensor, TOKENS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    """[rows, n]: the tops of the blocks that hold these tokens. A short row is one block."""
-    if PLAN.surveyed:
-        blocks = first // PLAN.block + tl.arange(0, TOKENS // PLAN.block)[None, :]
-        tops = tl.load(field(row.summary[:, None], TOP, blocks, PLAN), blocks < block_count(call, PLAN), other=-INF)
-    else:
-        tops = tl.max(read_exactly(call, row, tl.arange(0, PLAN.block)[None, :], PLAN), 1)[:, None]
-    return tops
-
-
-@jit
-def _measure(
-    call: Call,
-    row: Row,
-    tilt: Tilt,
-    pivots: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    WHAT: tl.constexpr,
-    PLAN: tl.constexpr,
-) -> Measured:
-    """Threads keep their own sums until the end."""
-    # A thread has 8 tokens at a time, or 4 where they take two registers each.
-    EACH: tl.constexpr = 1 if not PLAN.surveyed else 4 if PLAN.wide or WHAT == EXACT_MASS else 8
-    TILE: tl.constexpr = EACH * PLAN.lanes
-    SUMS: tl.constexpr = tl.int32 if WHAT == COUNT else tl.float64
-    above = tl.full((PLAN.rows, PIVOTS, PLAN.lanes), 0, SUMS)
-    whole = tl.full((PLAN.rows, PLAN.lanes), 0, SUMS)
+def _measure(call: Call, row: Row, tilt: Tilt, pivots: Tensor, low: Tensor, high: Tensor, WHAT: tl.constexpr) -> tuple:
+    """What lies at or above each pivot, the whole, and the least and the greatest value within the bracket."""
+    PLAN: tl.constexpr = call.plan
+    # Threads keep their own sums until the end. Each has 8 tokens at a time, or 4 where they take two registers.
+    LANES: tl.constexpr = PLAN.block if PLAN.short else 32 * PLAN.warps
+    EACH: tl.constexpr = 1 if PLAN.short else 4 if PLAN.wide or WHAT == EXACT_MASS else 8
+    TILE: tl.constexpr = EACH * LANES
+    above = tl.full((PLAN.rows, PIVOTS, LANES), 0, tl.int32 if WHAT == COUNT else tl.float64)
+    whole = tl.full((PLAN.rows, LANES), 0, above.dtype)
     least = tl.full(whole.shape, INF, low.dtype)
     greatest = -least
     floor = tilt.cutoff if WHAT == EXACT_MASS else low
     for first in steps(0, call.vocabulary, TILE):
-        if not PLAN.surveyed or any_of(_tops(call, row, first, TILE, PLAN) >= floor):
-            columns = first + tl.arange(0, TILE)[None, :]
-            x = read_columns(call, row, columns, may_exclude(call, first, first + TILE), PLAN)
+        blocks = first // PLAN.block + tl.arange(0, TILE // PLAN.block)
+        if PLAN.short or any_of(summarised(call, row, TOP, blocks, -INF) >= floor):
+            x = read(call, row, first + tl.arange(0, TILE), any_listed(call.exclude, first, first + TILE))
             if WHAT == COUNT:
                 amounts = tl.full(x.shape, 1, tl.int32)
             elif WHAT == EXACT_MASS:
-                amounts = weight(x.to(tl.float64), tilt, PLAN)
+                amounts = weight(call, x.to(tl.float64), tilt)
             else:
-                amounts, _ = fast_weights(x, tilt.top.to(x.dtype), LOG2_E.value / row.temperature[:, None])
-            x = tl.reshape(x, (PLAN.rows, EACH, PLAN.lanes))
-            amounts = tl.reshape(amounts, x.shape)
-            above += tl.sum(tl.where(x[:, None, :, :] >= pivots[:, :, None, None], amounts[:, None, :, :], 0), 2)
+                amounts = fast_weights(x, tilt.top.to(x.dtype), LOG2_E.value / tilt.temperature)
+            x = x.reshape(PLAN.rows, EACH, LANES)
+            amounts = amounts.reshape(x.shape)
+            above += tl.sum(tl.where(x[:, None] >= pivots[:, :, None, None], amounts[:, None], 0), 2)
             whole += tl.sum(amounts, 1)
-            least = tl.minimum(least, tl.min(tl.where((x >= low[:, :, None]) & (x > nothing(PLAN)), x, INF), 1))
-            greatest = tl.maximum(greatest, tl.max(tl.where(x <= high[:, :, None], x, -INF), 1))
-    return Measured(
-        tl.sum(above, 2), tl.sum(whole, 1)[:, None], tl.min(least, 1)[:, None], tl.max(greatest, 1)[:, None]
-    )
+            least = tl.minimum(least, tl.min(tl.where((x >= low[:, None]) & (x > PLAN.nothing), x, INF), 1))
+            greatest = tl.maximum(greatest, tl.max(tl.where(x <= high[:, None], x, -INF), 1))
+    return tl.sum(above, 2), row_sum(whole), row_min(least), row_max(greatest)
 
 
 @jit
-def _pivots(low: tl.tensor, high: tl.tensor, by_value: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _pivots(call: Call, low: Tensor, high: Tensor, by_value: Tensor) -> Tensor:
     """Ranks in (low, high]. The first is just above `low`, which is often the answer."""
-    place = tl.arange(0, PIVOTS)[None, :]
+    place = tl.arange(0, PIVOTS)
     stride = (high - low).to(tl.uint64) // PIVOTS  # float64's ranks span more than 2^63.
-    pivots = low + (stride * place.to(tl.uint64)).to(tl.int64) + place + 1
-    if by_value and not PLAN.weights:
-        end = _value(high, PLAN)
-        start = tl.maximum(_value(low, PLAN), end - 14.0)
-        pivots = _rank(start + (end - start) * (place.to(end.dtype) / PIVOTS), PLAN)
+    pivots = low + (stride.to(tl.int64) + 1) * place + 1
+    if by_value and not call.plan.weights:
+        end = _value(call, high)
+        start = tl.maximum(_value(call, low), end - 14.0)
+        pivots = _rank(call, start + (end - start) * (place.to(end.dtype) / PIVOTS))
     return tl.minimum(tl.maximum(pivots, low + 1), high)
 
 
 @jit
-def _search(
-    call: Call,
-    row: Row,
-    tilt: Tilt,
-    low: tl.tensor,
-    high: tl.tensor,
-    target: tl.tensor,
-    WHAT: tl.constexpr,
-    PLAN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+def _search(call: Call, row: Row, tilt: Tilt, low: Tensor, high: Tensor, target: Tensor, WHAT: tl.constexpr) -> tuple:
     """Narrow [low, high] to the highest rank at or above which the row has enough, or until float32 cannot tell.
 
     `target` is a count, a mass in the units of `fast_weights`, or for the exact mass a share of the whole.
     """
-    searching = tl.max((low < high).to(tl.int32))
-    for turn in steps(0, searching * MOST_PASSES, 1):
-        if searching != 0:
-            pivots = _pivots(low, high, turn < PASSES_BY_VALUE, PLAN)
-            found = _measure(call, row, tilt, _value(pivots, PLAN), _value(low, PLAN), _value(high, PLAN), WHAT, PLAN)
+    searching = any_of(low < high)
+    for turn in steps(0, tl.where(searching, MOST_PASSES, 0), 1):
+        if searching:
+            pivots = _pivots(call, low, high, turn < PASSES_BY_VALUE)
+            above, whole, least, greatest = _measure(
+                call, row, tilt, _value(call, pivots), _value(call, low), _value(call, high), WHAT
+            )
             if WHAT == ROUGH_MASS:
-                enough = found.above > target + target * MASS_ERROR
-                too_little = found.above < target - target * MASS_ERROR
+                enough = above > target + target * MASS_ERROR
+                too_little = above < target - target * MASS_ERROR
             else:
-                needed = target if WHAT == COUNT else target * found.whole
-                must_exceed = (call.params.drop_crossing != 0) & (WHAT == EXACT_MASS)
-                enough = tl.where(must_exceed, found.above > needed, found.above >= needed)
+                enough = above >= target
+                if WHAT == EXACT_MASS:
+                    enough = tl.where(call.params.drop_crossing, above > target * whole, above >= target * whole)
                 too_little = ~enough
-            low = tl.max(tl.where(enough, pivots, low), 1)[:, None]
-            high = tl.min(tl.where(too_little, pivots - 1, high), 1)[:, None]
+            low = row_max(tl.where(enough, pivots, low))
+            high = row_min(tl.where(too_little, pivots - 1, high))
             # The answer is a value of the row. Without this, the search would go on among ranks that none has.
-            high = tl.maximum(tl.minimum(high, _rank(found.greatest, PLAN)), low)
-            low = tl.minimum(tl.maximum(low, _rank(found.least, PLAN)), high)
-            searching = tl.max((low < high).to(tl.int32)) & tl.min((enough | too_little).to(tl.int32))
+            high = tl.maximum(tl.minimum(high, _rank(call, greatest)), low)
+            low = tl.minimum(tl.maximum(low, _rank(call, least)), high)
+            searching = any_of(low < high) and not any_of(enough == too_little)
     return low, high
 
 
 @jit
-def _floor(tops: tl.tensor, amounts: tl.tensor, needed: tl.tensor, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
+def _floor(call: Call, tops: Tensor, amounts: Tensor, needed: Tensor, tilt: Tilt) -> Tensor:
     """A rank at which the tops of a row's blocks have enough by themselves. In a peaked row it is near the answer."""
     floor = tilt.cutoff
-    if PLAN.surveyed:
-        levels = tilt.top - tl.arange(0, 16)[:, None] * 0.75
-        above = tl.sum(tl.where(tops >= levels, amounts, 0), 1)[:, None]
-        floor = tl.max(tl.where(above >= needed, levels, floor), 0)[:, None]
-    return _rank(floor, PLAN)
+    if not call.plan.short:
+        levels = tilt.top - column(16) * 0.75
+        floor = tl.max(
+            tl.where(row_sum(tl.where(tops >= levels, amounts, 0)) >= needed, levels, floor), 0, keep_dims=True
+        )
+    return _rank(call, floor)
 
 
 @jit
-def _top_p(
-    call: Call, row: Row, tilt: Tilt, tops: tl.tensor, low: tl.tensor, high: tl.tensor, PLAN: tl.constexpr
-) -> tl.tensor:
+def _at_weight(call: Call, share: Tensor, tilt: Tilt) -> Tensor:
+    """The rank of a token that weighs this share of the top."""
+    fall = tilt.temperature * MIN_P_STRETCH * tl.log(share)
+    value = tilt.top * tl.where(tilt.temperature == 1, share, tl.exp(fall)) if call.plan.weights else tilt.top + fall
+    return _rank(call, value)
+
+
+@jit
+def _top_p(call: Call, row: Row, tilt: Tilt, tops: Tensor, wanted: Tensor) -> Tensor:
     """Float32 narrows the bracket as far as it can be sure. Float64 does the rest, which is seldom any."""
-    top_p = row.filters.top_p[:, None]
-    if PLAN.surveyed and not PLAN.weights:
-        has_total = (tilt.cutoff == -INF) & sums_hold(tilt.top, row.temperature, PLAN)  # Top-k would change it.
+    high = _rank(call, tilt.top)
+    # All the tokens that weigh less than this, where the top weighs 1, could not make up the rest of the mass.
+    low = tl.maximum(_at_weight(call, 0.5 * (1 - row.top_p) / call.vocabulary, tilt), _rank(call, tilt.cutoff))
+    low = tl.where(wanted, low, high)
+    if not (call.plan.short or call.plan.weights):
+        has_total = (tilt.cutoff == -INF) & sums_hold(call, tilt)  # Top-k would change it.
         if any_of((low < high) & has_total):
-            target = top_p * row_mass(call, row, tilt, False, PLAN)
-            floor = _floor(tops, weight(tops, tilt, PLAN).to(tl.float32), target * 1.001, tilt, PLAN)  # Past any error.
-            low = tl.maximum(low, floor)
-            target /= block_scale(tilt.top, tilt, row.temperature, False, PLAN)
-            low, high = _search(call, row, tilt, low, high, target, ROUGH_MASS, PLAN)
-    low, _ = _search(call, row, tilt, low, high, top_p, EXACT_MASS, PLAN)
-    return low + (call.params.drop_crossing != 0).to(tl.int64)
+            target = row.top_p * row_mass(call, row, tilt)
+            floor = _floor(call, tops, weight(call, tops, tilt).to(tl.float32), target * 1.001, tilt)  # Past any error.
+            target /= block_scale(call, tilt.top, tilt)
+            low, high = _search(call, row, tilt, tl.maximum(low, floor), high, target, ROUGH_MASS)
+    low, _ = _search(call, row, tilt, low, high, row.top_p, EXACT_MASS)
+    return low + call.params.drop_crossing.to(tl.int64)
 
 
 @jit
-def _at_weight(share: tl.tensor, row: Row, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
-    """The value of a token that weighs this share of the top."""
-    fall = row.temperature[:, None] * MIN_P_STRETCH * tl.log(share)
-    return tilt.top * tl.where(tilt.plain, share, tl.exp(fall)) if PLAN.weights else tilt.top + fall
+def find_cutoffs(call: Call) -> None:
+    row = open_group(call, tl.program_id(0))
+    if any_of(row.live):
+        if call.plan.short:
+            tops = read_exactly(call, row, tl.arange(0, call.plan.block))
+        else:
+            tops = summarised(call, row, TOP, tl.arange(0, CHUNK), -INF)
+            for first in steps(CHUNK, block_count(call), CHUNK):
+                tops = tl.maximum(tops, summarised(call, row, TOP, first + tl.arange(0, CHUNK), -INF))
+        top = row_max(tops)
+        valid = is_valid(call, row, top)  # Any cutoff will do for the others.
+        tilt = Tilt(top, row.temperature, filled(top, -INF))
+        rank = _rank(call, tilt.cutoff)
 
-
-@jit
-def _cutoff(call: Call, row: Row, PLAN: tl.constexpr) -> tl.tensor:
-    REACH: tl.constexpr = 128 * PLAN.block
-    tops = _tops(call, row, call.vocabulary * 0, REACH, PLAN)
-    for first in steps(REACH, call.vocabulary, REACH):
-        tops = tl.maximum(tops, _tops(call, row, first, REACH, PLAN))
-    top = tl.max(tops, 1)
-    valid = is_valid(row, top, PLAN)[:, None]  # Any cutoff will do for the others.
-    tilt = tilted(top, row.temperature, tl.full(top.shape, -INF, tl.float64))
-    rank = _rank(tilt.cutoff, PLAN)
-    top_k, top_p, min_p = [number[:, None] for number in row.filters]
-    high = _rank(tilt.top, PLAN)
-    if any_of(top_k > 0):
-        low = tl.where(valid & (top_k > 0), _floor(tops, 1, top_k, tilt, PLAN), high)
-        low, _ = _search(call, row, tilt, low, high, top_k, COUNT, PLAN)
-        rank = tl.where(top_k > 0, low, rank)
-    if any_of(top_p < 1):
-        seen = tl.where(call.params.top_p_first != 0, -INF, _value(rank, PLAN).to(tl.float64))
-        # All the tokens that weigh less than this, where the top weighs 1, could not make up the rest of the mass.
-        low = _rank(tl.maximum(_at_weight(0.5 * (1 - top_p) / call.vocabulary, row, tilt, PLAN), seen), PLAN)
-        low = tl.where(valid & (top_p < 1), low, high)
-        low = _top_p(call, row, Tilt(tilt.top, tilt.boost, tilt.inverse, tilt.plain, seen), tops, low, high, PLAN)
-        rank = tl.where(top_p < 1, tl.maximum(rank, low), rank)
-    if any_of(min_p > 0):
-        rank = tl.where(min_p > 0, tl.maximum(rank, _rank(_at_weight(min_p, row, tilt, PLAN), PLAN)), rank)
-    return tl.minimum(tl.reshape(_value(rank, PLAN).to(tl.float64), top.shape), top)
-
-
-@jit
-def find_cutoffs(call: Call, PLAN: tl.constexpr) -> None:
-    entry = program_entries(call, PLAN)
-    if any_of(entry.live):
-        cutoff = _cutoff(call, open_rows(call, entry, PLAN), PLAN)
-        tl.store(row_array(call, CUTOFFS, entry.slot, tl.float64), cutoff, entry.live)
+        wanted = valid & (row.top_k > 0) & (row.top_k < call.vocabulary)
+        if any_of(wanted):
+            top_k = row.top_k.to(tl.int32)
+            high = _rank(call, top)
+            low, _ = _search(
+                call, row, tilt, tl.where(wanted, _floor(call, tops, 1, top_k, tilt), high), high, top_k, COUNT
+            )
+            rank = tl.where(wanted, low, rank)
+        wanted = valid & (row.top_p < 1)
+        if any_of(wanted):
+            seen = tl.where(call.params.top_p_first, tilt.cutoff, _value(call, rank))
+            rank = tl.where(
+                wanted, tl.maximum(rank, _top_p(call, row, Tilt(top, row.temperature, seen), tops, wanted)), rank
+            )
+        if any_of(row.min_p > 0):
+            rank = tl.where(row.min_p > 0, tl.maximum(rank, _at_weight(call, row.min_p, tilt)), rank)
+        tl.store(row.scratch + CUTOFF, tl.minimum(_value(call, rank), top), row.live)

@@ -2,51 +2,40 @@
 
 import triton.language as tl
 
-from mdm_kernels.backends._triton._language import INF, element, expm1, jit
-from mdm_kernels.backends._triton._reader import stored_type
-from mdm_kernels.backends._triton._records import Gradient
+from mdm_kernels.backends._triton._entry import Address, Float64s
+from mdm_kernels.backends._triton._language import INF, bfloat16_bits, expm1, filled, jit
+from mdm_kernels.backends._triton._reader import any_listed, read
+from mdm_kernels.backends._triton._records import Call
 from mdm_kernels.backends._triton._results import ARGMAX, GIVEN_LOGPROB, LOGPROB, statistic
-from mdm_kernels.backends._triton._rows import block_count, open_entries, open_rows, read_columns
+from mdm_kernels.backends._triton._rows import block_count, open_group
 
 
 @jit
-def _rounded(weights: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """To the nearest stored value. The interpreter would cut bfloat16 off."""
-    if PLAN.format == "bfloat16":
-        bits = weights.to(tl.uint32, bitcast=True)
-        weights = tl.where(weights == weights, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-    return weights.to(stored_type(PLAN.format))
+def gradient(call: Call, upstream: "Float64s", results: "Address") -> None:
+    """The call's table, cutoffs and given tokens are inputs."""
+    PLAN: tl.constexpr = call.plan
+    row = open_group(call, tl.program_id(0) // block_count(call))
+    first = tl.program_id(0) % block_count(call) * PLAN.block
+    tokens = first + tl.arange(0, PLAN.block)
+    x = read(call, row, tokens, any_listed(call.exclude, first, first + PLAN.block))
 
-
-@jit
-def gradient(call: Gradient, PLAN: tl.constexpr) -> None:
-    draw = call.draw
-    blocks = block_count(draw, PLAN)
-    slot = tl.program_id(0) // blocks * PLAN.rows + tl.arange(0, PLAN.rows)
-    entry = open_entries(draw, slot, slot < draw.batch.size)
-    row = open_rows(draw, entry, PLAN)
-    columns = tl.program_id(0) % blocks * PLAN.block + tl.arange(0, PLAN.block)[None, :]
-    x = read_columns(draw, row, columns, draw.params.exclude.high > 0, PLAN)
-
-    given_logprob = tl.load(statistic(draw, GIVEN_LOGPROB, entry.number), row.live, other=-INF)
+    given_logprob = tl.load(statistic(call, GIVEN_LOGPROB, row.number), row.live, -INF)
     curved = (given_logprob > -INF) & ~row.greedy
-    argmax = tl.load(statistic(draw, ARGMAX, entry.number), curved, other=-1.0).to(tl.int32)
-    top = read_columns(draw, row, argmax[:, None], False, PLAN)
-    cutoff = tl.load(element(draw.cutoffs, entry.number, tl.float64), curved, other=INF).to(x.dtype)
+    top = read(call, row, tl.load(statistic(call, ARGMAX, row.number), curved, -1.0).to(tl.int32), False)
     # The gap is taken in the row's own precision. The rest needs float64 only if the result has it.
-    REAL: tl.constexpr = tl.float64 if PLAN.format == "float64" else tl.float32
-    rate = tl.minimum(1.0 / row.temperature, tl.full((), 2.0**1023 if PLAN.wide else 2.0**127, tl.float64)).to(x.dtype)
-    weights = tl.where((x > -INF) & (x >= cutoff[:, None]), tl.exp(((x - top) * rate[:, None]).to(REAL)), 0.0)
+    REAL: tl.constexpr = tl.float64 if PLAN.stored == tl.float64 else tl.float32
+    rate = tl.minimum(1.0 / row.temperature, filled(top, 2.0**1023 if PLAN.wide else 2.0**127)).to(x.dtype)
+    w = tl.exp(((x - top) * rate).to(REAL))
 
-    slope = -tl.load(element(call.upstream, entry.number, tl.float64), curved)
-    height = slope * tl.exp(tl.load(statistic(draw, LOGPROB, entry.number), curved)) / row.temperature
-    weights = tl.where(curved[:, None] & (weights > 0), weights * height.to(REAL)[:, None], 0.0)
+    slope = -tl.load(upstream + row.number, curved)
+    height = slope * tl.exp(tl.load(statistic(call, LOGPROB, row.number), curved)) / row.temperature
+    w = tl.where(curved & (x >= row.cutoff.to(x.dtype)) & (w > 0), w * height.to(REAL), 0.0)
     at_given = tl.where(curved, slope * expm1(given_logprob) / row.temperature, 0.0)  # 1 - p would cancel.
     at_given = tl.where(given_logprob == given_logprob, at_given, given_logprob).to(REAL)
-    given = tl.load(element(draw.given, entry.number, tl.int64), row.live, other=0)
-    given = tl.minimum(tl.maximum(given, 0), draw.vocabulary - 1).to(tl.int32)
-    weights = tl.where(columns == given[:, None], at_given[:, None], weights)
+    given = tl.minimum(tl.maximum(tl.load(call.given + row.number, row.live), 0), call.vocabulary - 1)
+    w = tl.where(tokens == given.to(tl.int32), at_given, w)
 
-    index = entry.number[:, None] * draw.vocabulary + columns
-    exists = entry.present[:, None] & (columns < draw.vocabulary)
-    tl.store(element(call.weights, index, stored_type(PLAN.format)), _rounded(weights, PLAN), exists)
+    if PLAN.stored == tl.uint16:
+        w = bfloat16_bits(w)
+    start = results.to(tl.pointer_type(PLAN.stored)) + row.number * call.vocabulary
+    tl.store(start + tokens, w, row.present & (tokens < call.vocabulary))

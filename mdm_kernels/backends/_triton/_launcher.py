@@ -1,7 +1,7 @@
 """The backend: it allocates, and launches. Nothing here waits for the device or reads from it."""
 
 # mypy: disable-error-code="arg-type"
-# A field of `_records` has the type that a kernel sees. `_entry` says what the host may put there.
+# A field of a record has the type that a kernel sees. `_entry` says what the host may put there.
 
 import contextlib
 import dataclasses
@@ -35,19 +35,18 @@ from mdm_kernels._core.kernels import (
 )
 from mdm_kernels._core.params import SamplingParams
 from mdm_kernels._core.rng import Purpose, RngKeys
-from mdm_kernels.backends._triton import _choose, _classes, _gradient, _lowering, _noise, _plan, _records
-from mdm_kernels.backends._triton._entry import entry_point, flattened
+from mdm_kernels.backends._triton import _choose, _classes, _gradient, _noise, _select
+from mdm_kernels.backends._triton._draw import Draw, address, id_set
+from mdm_kernels.backends._triton._entry import entry_point, flattener
 from mdm_kernels.backends._triton._language import INTERPRETED
-from mdm_kernels.backends._triton._plan import Machine, Plan, ceil_div
-from mdm_kernels.backends._triton._stages import DrawStages, rank_candidates
+from mdm_kernels.backends._triton._plan import Machine, Plan, ceil_div, choose_plan, rank_plan
+from mdm_kernels.backends._triton._records import Batch, Keys
 
 _STATS = len(RowStats._fields)
-_WORKSPACE_ARRAYS = len(_records.Workspace._fields)
-_ONE_EACH = Plan(block=256)  # For kernels whose places have nothing to do with each other.
-_NO_READING = Plan()
+_PLAIN = Plan()  # For kernels that read no rows.
 _INTERPRETER_LOCK = threading.Lock()
-#: (stage, plan, device) -> its compiled kernel. The interpreter has none.
-_COMPILED: dict[tuple[str, Plan, int], Any] = {}
+#: (kernel's name, plan, device) -> its compiled form. The interpreter has none.
+_COMPILED: dict[tuple[str, Plan, torch.device], Any] = {}
 
 
 @contextlib.contextmanager
@@ -90,10 +89,13 @@ def _needs_float64(rule: Rule) -> bool:
     return rule.limit == Limit.ENTROPY_BOUND and (rule.rank != Rank.ENTROPY or rule.round_to >= 0)
 
 
-def _rescores(request: Request, rule: Rule) -> bool:
-    """Whether the canvas records other statistics than the rule's, so that the revealed rows are read again."""
-    records = request.canvas is not None and request.canvas.logprobs is not None
-    return records and request.scores not in (Scores.NONE, rule.scores)
+def _rank(draw: Draw, plan: Plan, batch: Batch, width: int, *arguments: float) -> None:
+    """One launch if a sequence is one block. Otherwise one for each phase, so that many programs share the sorting."""
+    launches = [(_select.ALL_PHASES, width)]
+    if width > plan.block:
+        launches = [(_select.MEASURE, plan.block), (_select.SORT, plan.abreast), (_select.CUT, width)]
+    for phases, span in launches:
+        draw.launch(_select.rank, plan, ceil_div(width, span), batch, *arguments, phases.value, span, width=width)
 
 
 class Triton(Backend):
@@ -107,7 +109,7 @@ class Triton(Backend):
         return _gpu_problem(device)
 
     def machine(self, device: torch.device) -> Machine:
-        return _gpu(device) if device.type == "cuda" else Machine(processors=8, coarse=True)
+        return _gpu(device) if device.type == "cuda" else Machine(processors=1, coarse=True)
 
     def options(self, plan: Plan) -> dict[str, Any]:
         return {
@@ -118,30 +120,30 @@ class Triton(Backend):
             "sanitize_overflow": False,  # The scan wraps on purpose, which TRITON_DEBUG=1 would make a device assert.
         }
 
-    def launch(self, stage: Any, grid: tuple[int, ...], record: type, arguments: list[float], plan: Plan) -> None:
+    def launch(self, device: torch.device, kernel: Any, plan: Plan, programs: int, *arguments: float) -> None:
         """Triton's own lookup hashes every argument, which takes several times as long as the launch."""
-        key = stage.__name__, plan, -1 if INTERPRETED.value else torch.cuda.current_device()
-        if compiled := _COMPILED.get(key):
-            compiled[(*grid, 1, 1)](*arguments, stage, plan)
-        else:
-            _COMPILED[key] = entry_point(record).kernel[grid](*arguments, stage, plan, **self.options(plan))
+        key = kernel.__name__, plan, device
+        with self._on(device):
+            if compiled := _COMPILED.get(key):
+                compiled[programs, 1, 1](*arguments, plan)
+            else:
+                _COMPILED[key] = entry_point(kernel)[programs, 1, 1](*arguments, plan, **self.options(plan))
 
     def _on(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on the current device, and on that device's current stream."""
-        return torch.cuda.device(device) if device.type == "cuda" else _interpreting()
+        if device.type != "cuda":
+            return _interpreting()
+        return contextlib.nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device)
 
     def draw(self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request) -> Drawn:
-        device = rows.values.device
-        tokens = torch.empty(rows.size, dtype=torch.int64, device=device)
-        table = torch.empty(_STATS, rows.size, dtype=torch.float64, device=device) if request.scores else None
-        with self._on(device):
-            stages = DrawStages(self.launch, self.machine(device), rows, params, keys, request)
-            row_words = stages.row_words
-            most = _plan.batch_size(rows.size, row_words, 1)
-            scratch = torch.empty(most * row_words + 1, dtype=torch.float64, device=device) if row_words else None
-            for first in range(0, rows.size, most):
-                batch = stages.batch(first, min(most, rows.size - first), scratch)
-                stages.draw(batch, flattened(stages.call._replace(tokens=tokens, table=table, batch=batch)))
+        values, scores = rows.values, request.scores
+        tokens = values.new_empty(rows.size, dtype=torch.int64)
+        table = values.new_empty(_STATS, rows.size, dtype=torch.float64) if scores else None
+        draw = Draw(self, rows, params, keys, request)
+        plans = draw.plans(scores, request.take_argmax)
+        batches, _ = draw.allocate(plans.scan)
+        for entries in batches:
+            draw.run(plans, Batch(*entries, address(tokens), address(table), int(scores == Scores.PROCESSED)))
         return Drawn(tokens, table, False)
 
     def select(
@@ -154,118 +156,80 @@ class Triton(Backend):
         window: Window,
         drawn: Drawn | None,
     ) -> Selected:
-        device = (rows.values if drawn is None else drawn.tokens).device
-        size = rows.size
-        results = torch.empty(2, size, dtype=torch.int64, device=device)
-        machine = self.machine(device)
-        for_rule = Request(rule.scores, force_float64=request.force_float64 or _needs_float64(rule))
-        if drawn is not None:  # Nothing is read, so nothing need be sent to the device.
-            rows, params = Rows(rows.values, size, rows.places), SamplingParams()
-        stages = DrawStages(self.launch, machine, rows, params, keys, for_rule)
-        rescoring = DrawStages(self.launch, machine, rows, params, keys, request) if _rescores(request, rule) else None
+        size, width = rows.size, window.width
+        if drawn is not None:  # No row is read, so any tensor of the device can stand for them.
+            rows, params = Rows(drawn.tokens.view(torch.float64), size, rows.places), SamplingParams()
+        if _needs_float64(rule):
+            request = request._replace(force_float64=True)
+        results = torch.empty(2, size, dtype=torch.int64, device=rows.values.device)
+        draw = Draw(self, rows, params, keys, request, window.flags)
+        plans = draw.plans(rule.scores)
+        batches, spare = draw.allocate(plans.scan, width, (6 + _STATS) * size)
+        *arrays, revealed, redrawn, own_table = range(spare, spare + 7 * 8 * size, 8 * size)
+        tokens, table = (address(results), own_table) if drawn is None else map(address, drawn[:2])
 
-        # One allocation holds the draw's scratch, the selection's arrays and the table, in that order.
-        row_words = max(stages.row_words if drawn is None else 0, rescoring.row_words if rescoring else 0)
-        most = _plan.batch_size(size, row_words, window.width)
-        scratch_words = most * row_words + 1
-        scratch = results.new_empty(scratch_words + (_WORKSPACE_ARRAYS + _STATS) * size, dtype=torch.float64)
-        *arrays, own_table = (scratch.data_ptr() + 8 * (scratch_words + n * size) for n in range(_WORKSPACE_ARRAYS + 1))
-        workspace = _records.Workspace(*arrays)
+        scored = request.scores == rule.scores != Scores.NONE
+        # If the canvas records other statistics than the rule's, the revealed rows are read again.
+        records = request.canvas is not None and request.canvas.logprobs is not None
+        rescored = records and request.scores not in (Scores.NONE, rule.scores)
+        lowered = rule._replace(last=id_set(rule.last, results.device))
+        selection = _select.Selection(lowered, width, window.counts, scored, rescored, results, *arrays, revealed)
+        arguments = flattener(_select.Selection)(selection)
+        plan = rank_plan(plans.classes if rule.counted >= 0 else _PLAIN, width, draw.machine.coarse)
+        may_doubt = drawn is None and rule.rank != Rank.RANDOM and not (plans.scan.short or request.force_float64)
 
-        tokens, table = (results, own_table) if drawn is None else (drawn.tokens, drawn.table)
-        canvas = request.canvas or _records.Canvas()
-        candidates = _records.Candidates(window.flags, canvas.tokens, canvas.mask_id)
-        selection = _records.Selection(
-            draw=None,
-            rule=_lowering.rule(rule, device),
-            width=window.width,
-            counts=window.counts,
-            canvas=canvas,
-            scored=request.scores != Scores.NONE and request.scores == rule.scores,
-            rescored=rescoring is not None,
-            results=results,
-            workspace=workspace,
-        )
-        plan = _plan.rank_plan(window.width, stages.plans.reading if rule.counted >= 0 else _NO_READING, machine.coarse)
-        may_doubt = drawn is None and rule.rank != Rank.RANDOM and stages.uses_float32
-
-        with self._on(device):
-            for first in range(0, size, most):
-                batch = stages.batch(first, min(most, size - first), scratch)
-                draw = flattened(stages.call._replace(candidates=candidates, tokens=tokens, table=table, batch=batch))
-                if drawn is None:
-                    stages.draw(batch, draw)
-                draw[-1] = 1  # `Batch.queue`: the rows in doubt have a counter of their own.
-                if may_doubt:
-                    rank_candidates(self.launch, selection._replace(draw=draw, doubting=True), batch, plan)
-                    stages.redo(batch, draw)  # fault: redo-in-doubt
-                rank_candidates(self.launch, selection._replace(draw=draw), batch, plan)
-                if rescoring:
-                    batch = rescoring.batch(first, batch.size, scratch)
-                    revealed = rescoring.call._replace(places=workspace.revealed, tokens=workspace.redrawn)
-                    rescoring.draw(batch, flattened(revealed._replace(table=own_table, batch=batch)))
+        for entries in batches:
+            batch = Batch(*entries, tokens, table, int(rule.scores == Scores.PROCESSED), selecting=1)
+            if drawn is None:
+                draw.run(plans, batch)
+            if may_doubt:
+                doubting = batch._replace(doubting=1)
+                _rank(draw, plan, doubting, width, *arguments)
+                draw.redo(plans.redo, doubting)  # fault: redo-in-doubt
+            _rank(draw, plan, batch, width, *arguments)
+            if rescored:
+                batch = Batch(*entries[:-1], revealed, redrawn, own_table, int(request.scores == Scores.PROCESSED))
+                draw.run(draw.plans(request.scores), batch)
         return Selected(results, False)
 
-    def _run(self, stage: Any, grid: tuple[int, ...], call: tuple[Any, ...], plan: Plan, device: torch.device) -> None:
-        with self._on(device):
-            self.launch(stage, grid, type(call), flattened(call), plan)
-
-    def _reading(
-        self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, table: Tensor
-    ) -> tuple[Any, Plan]:
-        """The call and the plan for a kernel that only reads the rows, with no filters and no scratch."""
-        stages = DrawStages(self.launch, self.machine(table.device), rows, params, keys, request)
-        draw = stages.call._replace(filtered=False, table=table, batch=_records.Batch(0, rows.size, 0, None))
-        return draw, stages.plans.reading
-
     def gradient(self, rows: Rows, params: SamplingParams, backward: Backward) -> Tensor:
-        values = rows.values
-        vocabulary = values.shape[-1]
-        request = Request(given=backward.given, cutoffs=backward.cutoffs)
-        draw, reading = self._reading(rows, params, RngKeys(0), request, backward.table)
-        plan = _plan.weigh_plan(reading, vocabulary, self.machine(values.device).coarse)
-        weights = values.new_empty(rows.size, vocabulary)
-        programs = ceil_div(rows.size, plan.rows) * ceil_div(vocabulary, plan.block)
-        self._run(
-            _gradient.gradient,
-            (programs,),
-            _records.Gradient(flattened(draw), backward.upstream, weights),
-            plan,
-            values.device,
-        )
-        return weights
+        vocabulary = rows.values.shape[-1]
+        results = rows.values.new_empty(rows.size, vocabulary)
+        draw = Draw(self, rows, params, RngKeys(0), Request(given=backward.given, cutoffs=backward.cutoffs))
+        plan = draw.plans().gradient
+        arguments = address(backward.upstream), address(results)
+        draw.read(_gradient.gradient, plan, ceil_div(vocabulary, plan.block), backward.table, *arguments)
+        return results
 
     def draw_by_class(
         self, rows: Rows, params: SamplingParams, keys: RngKeys, request: Request, classes: Classes
     ) -> Tensor:
         table = rows.values.new_empty(len(ClassStats._fields), rows.size, classes.size, dtype=torch.float64)
-        draw, reading = self._reading(rows, params, keys, request, table)
-        plan = dataclasses.replace(reading, block=1024, registers=255)
-        call = _records.ClassDraw(flattened(draw), *classes)
-        self._run(_classes.draw_by_class, (rows.size * classes.size,), call, plan, table.device)
+        draw = Draw(self, rows, params, keys, request)
+        arguments = address(classes.members), address(classes.starts), classes.size
+        draw.read(_classes.draw_by_class, draw.plans().classes, classes.size, table, *arguments)
         return table
 
+    def _fill(self, results: Tensor, kernel: Any, plan: Plan, programs: int, keys: RngKeys, *more: float) -> Tensor:
+        """For a kernel that reads no rows."""
+        self.launch(results.device, kernel, plan, programs, address(results), *flattener(Keys)(keys), *more)
+        return results
+
     def choose(self, choice: Choice, keys: RngKeys) -> Tensor:
-        x = choice.x
-        batch, length = x.shape
-        machine = self.machine(x.device)
-        plan = _plan.choose_plan(length, machine.coarse)
-        span = _plan.choose_span(plan, batch, length, machine)
-        places = x.new_empty(batch, choice.width)
-        call = _records.Choice(**choice._asdict(), batch=batch, length=length, span=span, keys=keys, places=places)
-        self._run(_choose.choose, (ceil_div(batch, plan.rows), ceil_div(length, span)), call, plan, x.device)
-        return places
+        batch, length = choice.x.shape
+        plan = choose_plan(length, self.machine(choice.x.device).coarse)
+        programs = ceil_div(batch, plan.rows) * ceil_div(length, plan.block)
+        arguments = *flattener(_choose.Choice)(choice), batch, length
+        return self._fill(choice.x.new_empty(batch, choice.width), _choose.choose, plan, programs, keys, *arguments)
 
     def flip_coins(self, flips: CoinFlips, keys: RngKeys) -> Tensor:
         x = flips.x
-        places = torch.empty_like(x)
-        call = _records.CoinFlips(**flips._asdict(), size=x.numel(), length=x.shape[1], keys=keys, places=places)
-        self._run(_choose.flip_coins, (ceil_div(call.size, _ONE_EACH.block),), call, _ONE_EACH, x.device)
-        return places
+        arguments = *flattener(_choose.CoinFlips)(flips), x.numel(), x.shape[1]
+        programs = ceil_div(x.numel(), _PLAIN.block)
+        return self._fill(torch.empty_like(x), _choose.flip_coins, _PLAIN, programs, keys, *arguments)
 
     def random_words(self, keys: RngKeys, purpose: Purpose, indices: Tensor) -> Tensor:
         size = len(indices)
-        words = indices.new_empty(size, 4)
-        call = _records.RandomWords(keys, purpose, indices, size, words)
-        self._run(_noise.random_words, (ceil_div(size, _ONE_EACH.block),), call, _ONE_EACH, indices.device)
-        return words
+        arguments = purpose.value, address(indices), size
+        programs = ceil_div(size, _PLAIN.block)
+        return self._fill(indices.new_empty(size, 4), _noise.random_words, _PLAIN, programs, keys, *arguments)

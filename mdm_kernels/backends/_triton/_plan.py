@@ -2,58 +2,67 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
-BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+import triton.language as tl
+
 #: Rows up to this length are one block, drawn by a single launch.
 SHORT_ROW = 256
-#: Rows beyond this length get blocks of 2 KiB. Shorter ones get 512 bytes, as one block of each is redone in float64.
+#: Rows beyond this length get larger blocks. One block of each row is redone in float64.
 LONG_ROW = 8192
-#: The most scratch memory for one batch of rows, in 8-byte words (64 MiB).
-SCRATCH_WORDS = 2**23
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
+    """Each is made once, and found by its identity, which is faster to hash."""
+
     # How rows are read.
-    format: str = ""  # The name of a torch dtype.
+    stored: Any = tl.float32  # This and the next two are the types in memory, or None for no tensor.
+    bias: Any = None
+    allowed: Any = None
     weights: bool = False
     strided: bool = False  # The logits or the bias are.
     guided: bool = False
-    bias: str = ""  # Its format.
     penalised: bool = False
+    divided: bool = False  # By a repetition penalty, which costs more than all the other terms.
     # What is drawn.
     method: str = ""  # "inverse_cdf", "gumbel" or "greedy".
     scored: bool = False
+    filtered: bool = False  # Cutoffs have been found.
+    raw: bool = False  # The scores are not those of the drawn distribution.
+    redone: bool = False  # The blocks' sums are float64's.
+    loads: str = ""  # The scan's: "aligned" or "shifted" vectors, or "single" tokens.
     # The geometry.
-    block: int = 0  # Tokens in a block.
+    short: bool = False
+    block: int = 256  # Tokens in a block.
     rows: int = 1  # Rows in a program.
     abreast: int = 1  # Blocks of one row that a program takes at once. In a selection, entries that it sorts at once.
     warps: int = 4
     registers: int | None = None  # Left to itself, ptxas spills in the larger kernels to fit one more program.
-    # The scan alone. A block is [depth, lanes, 8] tokens, and a warp loads [lanes, 8] with one instruction.
-    depth: int = 1
-    lanes: int = 0
-    aligned: bool = False  # Rows start at multiples of 8 tokens in memory, or are read token by token.
-    filtered: bool = False
-    raw: bool = False
-    tempered: bool = False
-    allowed: str = ""  # "flags" or "bits". The other stages find out at run time.
-    # The search for cutoffs alone. It keeps `lanes` sums for each pivot.
-    surveyed: bool = False  # A scan has left the top and the mass of each block.
-
-    @property
-    def fused(self) -> bool:
-        return self.guided or self.bias != "" or self.penalised
 
     @property
     def wide(self) -> bool:
         """Whether a row's values are float64."""
-        return self.fused or self.format == "float64"
+        return self.guided or self.bias is not None or self.penalised or self.stored == tl.float64
+
+    @property
+    def spare_bits(self) -> int:
+        """The low bits of a float32 that are always zero."""
+        return {tl.float16: 13, tl.uint16: 16}.get(self.stored, 0)
+
+    @property
+    def nothing(self) -> float:
+        """The value of a token that cannot be drawn."""
+        return 0.0 if self.weights else -math.inf
+
+    @property
+    def tile(self) -> int:
+        return self.abreast * self.block
 
     def __repr__(self) -> str:
         # Triton puts this into symbol names and cache keys.
-        return "_".join(str(value) for value in dataclasses.astuple(self))
+        return "_".join(map(str, vars(self).values()))
 
 
 class Machine(NamedTuple):
@@ -63,14 +72,18 @@ class Machine(NamedTuple):
 
 
 class Plans(NamedTuple):
-    """In the order of their launches. Short rows have no scan of either kind."""
+    """Of a draw, in the order of their launches, and then of the other kernels that read its rows."""
 
-    reading: Plan  # For kernels that only read rows.
-    survey: Plan | None
+    survey: Plan
     cutoffs: Plan
-    scan: Plan | None
+    scan: Plan
     finish: Plan
-    redo: Plan | None  # None if no float32 sum is involved.
+    redo: Plan
+    gradient: Plan
+    classes: Plan
+
+
+_made_once = functools.cache(Plan)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -79,85 +92,61 @@ def ceil_div(a: int, b: int) -> int:
 
 def _padded(length: int) -> int:
     """Powers of four, so that few lengths need a kernel of their own."""
-    return next(size for size in (16, 64, 256, 1024) if length <= size or size == 1024)
+    return 16 if length <= 16 else 64 if length <= 64 else 256 if length <= 256 else 1024
+
+
+def _with(plan: Plan, **changes: Any) -> Plan:
+    return _made_once(**vars(plan) | changes)
 
 
 @functools.lru_cache(maxsize=1024)
 def draw_plans(
-    vocabulary: int, coarse: bool, reading: tuple[Any, ...], method: str, scored: bool, **scanning: Any
+    vocabulary: int, coarse: bool, method: str, scored: bool, filtered: bool, raw: bool, loads: str, **fields: Any
 ) -> Plans:
-    """`reading` has the first fields of a `Plan`, and `scanning` those that only the scan uses."""
-    common = Plan(*reading)
-    search = functools.partial(dataclasses.replace, common)
-    draw = functools.partial(dataclasses.replace, common, method=method, scored=scored)
-    if vocabulary <= SHORT_ROW:
-        block = _padded(vocabulary)
-        rows = max(512 // block, 16 if coarse else 1)
-        cutoffs = search(block=block, lanes=block, rows=rows if coarse else 256 // block, registers=255)
-        return Plans(common, None, cutoffs, None, draw(block=block, rows=rows, registers=128), None)
-
-    long = vocabulary > LONG_ROW
-    lanes, depth = 64 // BYTES[common.format], 4 if long else 1
-    if common.strided or common.fused:
-        lanes, depth = 32, 2 if long else 1
-        scanning |= {"aligned": True, "allowed": ""}
-    block = depth * lanes * 8
-    rows = 8 if coarse and not long else 2 if coarse else 1
-    scan = draw(block=block, rows=rows, abreast=128 // lanes if coarse else 4, depth=depth, lanes=lanes, **scanning)
-    if method == "inverse_cdf" and not (scored or common.wide or common.strided or scanning["allowed"]):
-        scan = dataclasses.replace(scan, registers=96)  # As many as ptxas takes for sm_90. For sm_80 it would spill.
-    survey = dataclasses.replace(scan, method="inverse_cdf", scored=False, filtered=False, raw=False, tempered=False)
-    warps, registers = (8, 255) if common.wide else (16, 128)
-    cutoffs = search(block=block, lanes=32 * warps, warps=warps, registers=registers, surveyed=True)
-    finish_registers = 255 if scored or method == "gumbel" or common.fused else 128
-    finish = draw(block=block, rows=max(rows, 1 if long else 512 // block), registers=finish_registers)
-    redo = draw(block=block, rows=rows, abreast=(8192 if coarse else 1024) // block, registers=255)
-    return Plans(common, survey, cutoffs, scan, finish, redo if scored or method == "inverse_cdf" else None)
-
-
-def batch_size(entries: int, row_words: int, width: int) -> int:
-    """Entries for one round of launches, given the scratch that each needs: whole sequences of `width`."""
-    return min(entries, max(1, SCRATCH_WORDS // max(1, row_words * width)) * width)
+    """`fields` are those of a `Plan` that say how rows are read."""
+    short, long = vocabulary <= SHORT_ROW, vocabulary > LONG_ROW
+    reading = Plan(**fields)
+    width = _padded(vocabulary)
+    block = width if short else 256 if not long else 1024 if reading.spare_bits and not reading.wide else 512
+    rows = (16 if short else 2 if long else 8) if coarse else 1
+    reading = _with(reading, short=short, block=block, rows=rows, registers=255)
+    draw = _with(reading, method=method, scored=scored, filtered=filtered, raw=raw)
+    survey = _with(reading, method="inverse_cdf", loads=loads, abreast=4, registers=None)
+    if short:
+        cutoffs = _with(reading, rows=max(rows, 256 // block))
+    else:
+        cutoffs = _with(reading, rows=1, warps=8) if reading.wide else _with(reading, rows=1, warps=16, registers=128)
+    heavy = scored or draw.wide
+    racing = method == "gumbel"
+    return Plans(
+        survey,
+        cutoffs,
+        # With fewer registers, the race would work its keys out again for each tile.
+        scan=_with(draw, loads=loads, abreast=4, registers=128 if racing and not heavy else None),
+        finish=_with(draw, rows=max(rows, 512 // block), registers=255 if racing or heavy else 128),
+        redo=_with(draw, redone=True, abreast=(8192 if coarse else 1024) // block),
+        gradient=_with(reading, block=width, rows=(8192 if coarse else 1024) // width, registers=128),
+        classes=_with(reading, method="inverse_cdf", block=1024, rows=1),
+    )
 
 
 def scan_span(plan: Plan, rows: int, vocabulary: int, machine: Machine) -> int:
     """Tokens of a row for one program of the scan."""
-    tile = plan.abreast * plan.block
-    tiles = ceil_div(vocabulary, tile)
-    if machine.coarse:
-        return tile * ceil_div(tiles, 2 if tiles > 4 else 1)
+    tiles = ceil_div(vocabulary, plan.tile)
     # Enough programs to fill the device twice over. At most 16 tiles each, for calls in which few rows are read.
-    parts = max(ceil_div(16 * machine.processors, rows), ceil_div(tiles, 16))
-    return tile * ceil_div(tiles, parts)
+    parts = 1 if machine.coarse else ceil_div(16 * machine.processors, rows)
+    return plan.tile * ceil_div(tiles, max(parts, ceil_div(tiles, 16)))
 
 
-def redo_programs(plan: Plan, rows: int, vocabulary: int, machine: Machine) -> int:
-    pieces = ceil_div(rows, plan.rows) * ceil_div(vocabulary, plan.abreast * plan.block)
-    return min(pieces, 2 if machine.coarse else 3 * machine.processors)
-
-
-@functools.lru_cache(maxsize=64)
-def rank_plan(width: int, reading: Plan, coarse: bool) -> Plan:
+@functools.lru_cache(maxsize=256)
+def rank_plan(reading: Plan, width: int, coarse: bool) -> Plan:
     """A GPU has one for every width."""
-    if not coarse:
-        return dataclasses.replace(reading, block=256, abreast=32, registers=255)
-    block = _padded(width)
-    return dataclasses.replace(reading, block=block, abreast=block, rows=min(16, 1024 // block))
+    block = _padded(width) if coarse else 256
+    rows, abreast = (min(16, 1024 // block), block) if coarse else (1, 32)
+    return _with(reading, block=block, rows=rows, abreast=abreast, registers=255)
 
 
-@functools.lru_cache(maxsize=64)
-def weigh_plan(reading: Plan, vocabulary: int, coarse: bool) -> Plan:
-    block = _padded(vocabulary)
-    return dataclasses.replace(reading, block=block, rows=(8192 if coarse else 1024) // block, registers=128)
-
-
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def choose_plan(length: int, coarse: bool) -> Plan:
     block = _padded(length)
-    return Plan(block=block, rows=max(256 // block, 4 if coarse else 1))
-
-
-def choose_span(plan: Plan, batch: int, length: int, machine: Machine) -> int:
-    """Positions of a sequence for one program. Each program counts the whole sequence, so they are kept few."""
-    parts = min(ceil_div(machine.processors, batch), 2 if machine.coarse else 32)
-    return plan.block * ceil_div(ceil_div(length, plan.block), parts)
+    return _made_once(block=block, rows=max(256 // block, 4 if coarse else 1))

@@ -1,136 +1,73 @@
-"""Reads any tokens of a row, one by one: their formats, the terms of a fused row, and the bans."""
+"""Reads tokens of a row: their formats, the terms of a fused row, and the bans."""
 
-from typing import Any, NamedTuple
-
-import triton
 import triton.language as tl
 
-from mdm_kernels.backends._triton._language import INF, NAN_BITS, element, jit, only_if, optional
-from mdm_kernels.backends._triton._plan import BYTES
-from mdm_kernels.backends._triton._records import Call, IdSet, Layout
-
-#: The table of an `IdSet` has a flag for each page of this many ids.
-PAGE = tl.constexpr(4096)
-
-
-class Reader(NamedTuple):
-    """The addresses at which the parts of a row begin."""
-
-    start: Any
-    twin: Any
-    bias: Any
-    counts: Any
-    allowed: Any
-
-
-@triton.constexpr_function
-def stored_type(format: str) -> Any:
-    return tl.uint16 if format == "bfloat16" else getattr(tl, format)
-
-
-@triton.constexpr_function
-def value_bytes(format: str) -> int:
-    return BYTES[format] if format else 0
-
-
-@triton.constexpr_function
-def nothing(plan: Any) -> float:
-    """The value of a token that cannot be drawn."""
-    return 0.0 if plan.weights else float("-inf")
+from mdm_kernels.backends._triton._language import INF, Tensor, from_bits, jit, nan
+from mdm_kernels.backends._triton._records import Call, IdSet
+from mdm_kernels.backends._triton._rows import Row
 
 
 @jit
-def _offset(layout: Layout, rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Where these rows start, in elements."""
-    offset = rows * layout.outer_stride
-    if layout.inner != 1:
-        outer = (rows.to(tl.int32) // layout.inner).to(tl.int64)
-        offset = outer * layout.outer_stride + (rows - outer * layout.inner) * layout.inner_stride
-    return optional(layout.starts, rows, mask, offset)
+def any_listed(ids: IdSet, first: Tensor, end: Tensor) -> Tensor:
+    """Whether the set has an id in [first, end)."""
+    nearest = tl.minimum(tl.maximum(first, ids.low), ids.high - 1)
+    if ids.table:
+        nearest = tl.load(ids.table + (nearest - ids.low))
+    return (first <= nearest) & (nearest < end)
 
 
 @jit
-def open_reader(call: Call, entry: tl.tuple, PLAN: tl.constexpr) -> Reader:
-    live, place, mask = entry.live, entry.place, call.params.allowed
-    pick = optional(call.picks, entry.number, live, place)
-    return Reader(
-        start=call.data + _offset(call.layout, pick, live) * value_bytes(PLAN.format),
-        twin=call.data + _offset(call.layout, pick + call.guidance.distance, live) * value_bytes(PLAN.format),
-        bias=call.bias.data + _offset(call.bias.layout, place, live) * value_bytes(PLAN.bias),
-        counts=call.penalties.counts + place // call.penalties.length * (call.vocabulary + 2) * 8,
-        allowed=mask.flags + _offset(mask.layout, place, live) * tl.where(mask.packed != 0, 4, 1),
-    )
-
-
-@jit
-def is_listed(ids: IdSet, tokens: tl.tensor) -> tl.tensor:
-    within = (tokens >= ids.low) & (tokens < ids.high)
-    flags = tl.load(element(ids.table, tokens >> 3, tl.int32), only_if(ids.table != 0, within), other=-1)
-    return within & ((flags >> (tokens & 7) & 1) != 0)
-
-
-@jit
-def may_exclude(call: Call, first: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """False if no id in [first, end) is excluded. The range must lie within one page."""
-    exclude = call.params.exclude
-    overlaps = (first < exclude.high) & (end > exclude.low)
-    page = element(exclude.table, (exclude.high + 7) // 8 + first // PAGE, tl.int32)
-    return overlaps & (tl.load(page, overlaps & (exclude.table != 0), other=1) != 0)
-
-
-@jit
-def screen(call: Call, x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Turn negative weights into zero or NaN. NaN and +inf are then all that can make a row invalid."""
-    if PLAN.weights:
-        negative = tl.where(call.params.negatives_are_zero != 0, 0, NAN_BITS).to(tl.float32, bitcast=True)
-        x = tl.where(x < 0, negative.to(x.dtype), x)
-    return x
-
-
-@jit
-def load(start: tl.tensor, index: tl.tensor, mask: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """As float32 or float64."""
-    x = tl.load(start.to(tl.pointer_type(STORED)) + index, mask)
-    if tl.uint16 == STORED:
-        x = (x.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    elif tl.float16 == STORED:
+def load_tokens(call: Call, start: Tensor, offsets: Tensor, mask: Tensor) -> Tensor:
+    x = tl.load(start + offsets, mask)
+    if x.dtype == tl.uint16:  # It stands for bfloat16, which the interpreter gets wrong.
+        x = from_bits(x.to(tl.uint32) << 16)
+    elif x.dtype == tl.float16:
         x = x.to(tl.float32)
     return x
 
 
 @jit
-def _values(call: Call, reader: Reader, columns: tl.tensor, inside: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """A fused row takes the reference's operations, in its order, and in float64."""
-    STORED: tl.constexpr = stored_type(PLAN.format)
-    index = columns * call.token_stride if PLAN.strided else columns
-    x = load(reader.start, index, inside, STORED)
-    if PLAN.fused:
+def values(call: Call, row: Row, tokens: Tensor, mask: Tensor, LOAD: tl.constexpr) -> Tensor:
+    """As float32 or float64, before the bans. A fused row takes the reference's operations, in its order."""
+    PLAN: tl.constexpr = call.plan
+    offsets = tokens * call.logits.token_stride if PLAN.strided else tokens
+    x = LOAD(call, row.logits, offsets, mask)
+    if PLAN.wide:
         x = x.to(tl.float64)
     if PLAN.guided:
-        x = tl.where(x == -INF, x, (x - load(reader.twin, index, inside, STORED)) * call.guidance.scale + x)
-    if PLAN.bias != "":
-        index = columns * call.bias.token_stride if PLAN.strided else columns
-        x += load(reader.bias, index, inside, stored_type(PLAN.bias))
+        x = tl.where(x == -INF, x, (x - LOAD(call, row.twin, offsets, mask)) * call.guidance.scale + x)
+    if PLAN.bias is not None:
+        x += LOAD(call, row.bias, tokens * call.bias.token_stride if PLAN.strided else tokens, mask)
     if PLAN.penalised:
         penalties = call.penalties
-        counts = tl.load(reader.counts.to(tl.pointer_type(tl.int64)) + columns, inside)
-        generated = (counts >> 32).to(tl.int32)
-        x = tl.where(counts == 0, x, tl.where(x > 0, x / penalties.repetition, x * penalties.repetition))
-        x = tl.where(generated == 0, x, x - penalties.presence - penalties.frequency * generated.to(tl.float64))
+        counts = LOAD(call, row.counts, tokens, mask)
+        if PLAN.divided:
+            x = tl.where(counts > 0, tl.where(x > 0, x / penalties.repetition, x * penalties.repetition), x)
+        x = tl.where(counts > 1, x - penalties.presence - penalties.frequency * (counts - 1), x)
+    if PLAN.weights:  # After this, NaN and +inf are all that can make a row invalid.
+        x = tl.where(x < 0, tl.where(call.params.negatives_are_zero, 0.0, nan()).to(x.dtype), x)
     return x
 
 
 @jit
-def read(
-    call: Call, reader: Reader, live: tl.tensor, columns: tl.tensor, excluding: tl.tensor, PLAN: tl.constexpr
-) -> tl.tensor:
-    """As float32 or float64. Tokens that are banned or outside the row are `nothing`."""
-    inside = live & (columns >= 0) & (columns < call.vocabulary)
-    x = tl.where(inside, screen(call, _values(call, reader, columns, inside, PLAN), PLAN), nothing(PLAN))
-    if excluding:  # An excluded NaN still spoils its row.
-        x = tl.where(is_listed(call.params.exclude, columns) & (x < INF), nothing(PLAN), x)
-    if call.params.allowed.flags != 0:
-        packed = call.params.allowed.packed != 0
-        byte = tl.load(element(reader.allowed, columns >> tl.where(packed, 3, 0), tl.uint8), inside)
-        x = tl.where((byte.to(tl.int32) & tl.where(packed, 1 << (columns & 7), 0xFF)) != 0, x, nothing(PLAN))
+def only_allowed(call: Call, row: Row, x: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
+    if call.plan.allowed == tl.int32:
+        x = tl.where(tl.load(row.allowed + (tokens >> 5), mask) & 1 << (tokens & 31) != 0, x, call.plan.nothing)
+    elif call.plan.allowed == tl.uint8:
+        x = tl.where(tl.load(row.allowed + tokens, mask) != 0, x, call.plan.nothing)
     return x
+
+
+@jit
+def read(call: Call, row: Row, tokens: Tensor, excluding: Tensor) -> Tensor:
+    """Any tokens, one by one. Those that are banned or outside the row are `plan.nothing`."""
+    inside = row.live & (tokens.to(tl.uint32) < call.vocabulary)
+    x = tl.where(inside, values(call, row, tokens, inside, load_tokens), call.plan.nothing)
+    if excluding:  # An excluded NaN still spoils its row.
+        x = tl.where(any_listed(call.exclude, tokens, tokens + 1) & (x < INF), call.plan.nothing, x)
+    return only_allowed(call, row, x, tokens, inside)  # fault: end-of-mask
+
+
+@jit
+def read_exactly(call: Call, row: Row, tokens: Tensor) -> Tensor:
+    return read(call, row, tokens, call.exclude.high > 0).to(tl.float64)

@@ -5,17 +5,13 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from mdm_kernels._core.kernels import RowStats
-from mdm_kernels.backends._triton._language import INF, element, expm1, jit, log1p, nan, only_if, per_row
+from mdm_kernels.backends._triton._language import INF, Tensor, expm1, jit, log1p, nan, per_row, row_max, row_sum
+from mdm_kernels.backends._triton._reader import read_exactly
 from mdm_kernels.backends._triton._records import Call, Canvas
-from mdm_kernels.backends._triton._rows import Entry, Row, Tilt, level, read_exactly, scored_temperature
+from mdm_kernels.backends._triton._rows import Row, Tilt, level
 
 STATS = tl.constexpr(len(RowStats._fields))
-LOGPROB = tl.constexpr(RowStats._fields.index("logprob"))
-ENTROPY = tl.constexpr(RowStats._fields.index("entropy"))
-MARGIN_DEFICIT = tl.constexpr(RowStats._fields.index("margin_deficit"))
-LOG_NORMALISER = tl.constexpr(RowStats._fields.index("log_normaliser"))
-ARGMAX = tl.constexpr(RowStats._fields.index("argmax"))
-GIVEN_LOGPROB = tl.constexpr(RowStats._fields.index("given_logprob"))
+LOGPROB, ENTROPY, _, MARGIN_DEFICIT, LOG_NORMALISER, ARGMAX, GIVEN_LOGPROB = map(tl.constexpr, range(STATS.value))
 
 
 class Rest(NamedTuple):
@@ -27,82 +23,80 @@ class Rest(NamedTuple):
 
 
 @jit
-def statistic(call: Call, WHICH: tl.constexpr, number: tl.tensor) -> tl.tensor:
+def rest_of(call: Call, x: Tensor, is_top: Tensor, tilt: Tilt) -> Rest:
+    levels = tl.where(is_top, -INF, level(call, x, tilt))
+    w = tl.exp(levels)
+    return Rest(row_sum(w), row_sum(tl.where(w > 0, w * levels, 0.0)), row_max(levels))
+
+
+@jit
+def joined(one: Rest, other: Rest) -> Rest:
+    return Rest(one.mass + other.mass, one.moment + other.moment, tl.maximum(one.second, other.second))
+
+
+@jit
+def statistic(call: Call, which: Tensor, number: Tensor) -> Tensor:
     """Pointers into the table."""
-    return element(call.table, call.size.to(tl.int64) * WHICH + number, tl.float64)
+    return call.batch.table + call.size.to(tl.int64) * which + number
 
 
 @jit
-def write_canvas(canvas: Canvas, place: tl.tensor, mask: tl.tensor, token: tl.tensor, logprob: tl.tensor) -> None:
+def write_canvas(canvas: Canvas, place: Tensor, mask: Tensor, token: Tensor, logprob: Tensor) -> None:
     """A negative token stands for an invalid row."""
-    if canvas.tokens != 0:
+    if canvas.tokens:
         valid = mask & (token >= 0)
-        tl.store(element(canvas.tokens, place, tl.int64), token, valid)
-        if canvas.order != 0:
-            tl.store(element(canvas.order, place, tl.int64), per_row(canvas.call, place, valid, tl.int64), valid)
-        if canvas.logprobs != 0:
-            record = element(canvas.logprobs, place, tl.float64)
-            earlier = tl.load(record, mask)
-            tl.store(record, tl.where(valid, logprob, nan()), mask & (earlier == earlier))
+        tl.store(canvas.tokens + place, token, valid)
+        if canvas.order:
+            tl.store(canvas.order + place, per_row(canvas.call, place, valid), valid)
+        if canvas.logprobs:
+            earlier = tl.load(canvas.logprobs + place, mask)
+            tl.store(canvas.logprobs + place, tl.where(valid, logprob, nan()), mask & (earlier == earlier))
 
 
 @jit
-def write_token(call: Call, row: Row, valid: tl.tensor, final: tl.tensor, token: tl.tensor, logprob: tl.tensor) -> None:
+def write_token(call: Call, row: Row, valid: Tensor, final: Tensor, token: Tensor, logprob: Tensor) -> None:
     """Only a `final` result reaches the canvas, where a NaN from float32 could never be replaced."""
-    token = tl.where(valid, token, -1).to(tl.int64)
-    tl.store(element(call.tokens, row.entry.number, tl.int64), token, row.entry.present)
-    settled = row.live & final  # fault: final-on-canvas
-    write_canvas(call.canvas, row.entry.place, settled, token, logprob)
-
-
-@jit
-def _level_of(call: Call, row: Row, token: tl.tensor, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
-    return tl.reshape(level(read_exactly(call, row, token[:, None], PLAN), tilt, PLAN), token.shape)
+    token = tl.where(valid, token, -1)
+    tl.store(call.batch.tokens + row.number, token, row.present)
+    if not call.batch.selecting:
+        write_canvas(call.canvas, row.place, row.live & final, token, logprob)  # fault: final-on-canvas
 
 
 @jit
 def write_statistics(
-    call: Call,
-    row: Row,
-    valid: tl.tensor,
-    token: tl.tensor,
-    argmax: tl.tensor,
-    rest: Rest,
-    tilt: Tilt,
-    PLAN: tl.constexpr,
-) -> tl.tensor:
+    call: Call, row: Row, valid: Tensor, token: Tensor, argmax: Tensor, rest: Rest, tilt: Tilt
+) -> Tensor:
     """Returns the log-probability."""
-    point = only_if(call.greedy_is_point != 0, row.greedy)
+    point = row.greedy & call.batch.greedy_is_point
     mass = tl.where(point, 0.0, rest.mass)
-    moment = tl.where(point, 0.0, rest.moment)
     second = tl.where(point, -INF, rest.second)
     total = 1.0 + mass
     log_total = log1p(mass)
 
-    given_level = tl.full(token.shape, 0.0, tl.float64) + nan()
-    if call.given != 0:
-        given = tl.load(element(call.given, row.entry.number, tl.int64), row.live, other=-1)
-        is_token = (given >= 0) & (given < call.vocabulary)
-        own_level = _level_of(call, row, tl.where(is_token, given, -1).to(tl.int32), tilt, PLAN)
-        given_level = tl.where(is_token, tl.where(point & (given != token), -INF, own_level), given_level)
+    given_level = tl.broadcast_to(nan(), token.shape)
+    if call.given:
+        given = tl.load(call.given + row.number, row.live, -1)
+        own = level(call, read_exactly(call, row, given.to(tl.int32)), tilt)
+        own = tl.where(point & (given != token), -INF, own)
+        given_level = tl.where((given >= 0) & (given < call.vocabulary), own, given_level)
 
-    logprob = _level_of(call, row, token, tilt, PLAN) - log_total
-    entropy = log_total - moment / total
+    logprob = level(call, read_exactly(call, row, token), tilt) - log_total
+    entropy = log_total - tl.where(point, 0.0, rest.moment) / total
     margin = -expm1(second) / total
     margin_deficit = (mass + tl.exp(second)) / total  # fault: margin-deficit
-    log_normaliser = tl.reshape(tilt.top, token.shape) / scored_temperature(call, row) + log_total
-    stats = (logprob, entropy, margin, margin_deficit, log_normaliser, argmax.to(tl.float64), given_level - log_total)
+    log_normaliser = tilt.top / tilt.temperature + log_total
+    stats = (logprob, entropy, margin, margin_deficit, log_normaliser, argmax, given_level - log_total)
     for which in tl.static_range(STATS):
-        tl.store(statistic(call, which, row.entry.number), tl.where(valid, stats[which], nan()), row.entry.present)
-    if call.cutoffs != 0:
-        tl.store(element(call.cutoffs, row.entry.number, tl.float64), row.cutoff, valid)
+        tl.store(statistic(call, which, row.number), tl.where(valid, stats[which], nan()), row.present)
+    if call.cutoffs:
+        tl.store(call.cutoffs + row.number, row.cutoff, valid)
     return logprob
 
 
 @jit
-def write_skipped(call: Call, entry: Entry, PLAN: tl.constexpr) -> None:
+def write_skipped(call: Call, row: Row) -> None:
     """For a program with no live entry."""
-    tl.store(element(call.tokens, entry.number, tl.int64), -1, entry.present)
-    if PLAN.scored:
+    tl.store(call.batch.tokens + row.number, -1, row.present)
+    if call.plan.scored:
         for which in tl.static_range(STATS):
-            tl.store(statistic(call, which, entry.number), nan(), entry.present)
+            tl.store(statistic(call, which, row.number), nan(), row.present)

@@ -1,199 +1,197 @@
-"""What every stage of a draw shares: a row's state, its scratch memory, and the float64 weights of its tokens."""
+"""What every kernel of a draw shares: a row's state, its scratch memory, and the float64 weights of its tokens."""
 
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
-from mdm_kernels.backends._triton._language import INF, element, jit, optional, per_row
-from mdm_kernels.backends._triton._noise import row_keys
-from mdm_kernels.backends._triton._reader import Reader, nothing, open_reader, read
-from mdm_kernels.backends._triton._records import Call
+from mdm_kernels._core.rng import Purpose
+from mdm_kernels.backends._triton._language import (
+    INF,
+    Tensor,
+    any_of,
+    column,
+    filled,
+    jit,
+    optional,
+    per_row,
+    row_max,
+    row_sum,
+)
+from mdm_kernels.backends._triton._noise import row_keys, uniform
+from mdm_kernels.backends._triton._records import Call, Matrix
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+INVERSE_CDF = tl.constexpr(Purpose.INVERSE_CDF.value)
 
-# The fields of a block's summary, of 8 bytes each. The last two exist only with scores.
-TOP = tl.constexpr(0)  # The largest value, or +inf if the block makes its row invalid.
-DRAW = tl.constexpr(1)  # The sum of the weights, or the two best entrants of the Gumbel race.
-MASS = tl.constexpr(2)  # The sum of the weights of the scored distribution.
-MOMENT = tl.constexpr(3)  # The sum of those weights times their logarithms.
-
-# The per-row arrays at the start of the scratch memory. A word with the queue's counters follows, then the summaries.
-CUTOFFS = tl.constexpr(0)
-QUEUE = tl.constexpr(1)  # The rows to redo in float64.
-TICKETS = tl.constexpr(2)  # How many pieces of each are done.
-ROW_ARRAYS = tl.constexpr(3)
+#: A row's scratch memory has this many words of 8 bytes for itself, and then as many for each of its blocks.
+WORDS = tl.constexpr(4)
+CUTOFF = tl.constexpr(0)  # Of the row's own words. `_decide` keeps its queue in the next two.
 
 
-class Entry(NamedTuple):
-    """The entries that a program works on. Each field here, and in `Row`, has a value for each of them."""
+class Row(NamedTuple):
+    """The entries that a program works on. Each field is a column."""
 
-    slot: Any  # Its number within the batch.
     number: Any  # Within the call.
     present: Any
     place: Any
     live: Any  # Present, and not skipped. Nothing may be looked up for any other.
-
-
-class Filters(NamedTuple):
-    """Each is off where it is out of range."""
-
-    top_k: Any
-    top_p: Any
-    min_p: Any
-
-
-class Row(NamedTuple):
-    entry: Any
-    live: Any
-    reader: Any
+    logits: Any  # This and the next four point to the row's first token.
+    twin: Any
+    bias: Any
+    counts: Any
+    allowed: Any
     keys: Any
+    u: Any
     in_range: Any  # Its options are. If not, the row is invalid.
     greedy: Any
     temperature: Any  # 1 where greedy or out of range.
-    filters: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
     cutoff: Any
-    summary: Any  # An address.
+    scratch: Any
 
 
 class Tilt(NamedTuple):
-    """How values become weights. Columns, which broadcast over [rows, tokens]."""
+    """How values become weights."""
 
     top: Any
-    boost: Any  # 1 / T is boost * inverse, since it overflows for a subnormal T.
-    inverse: Any
-    plain: Any  # T is 1.
+    temperature: Any
     cutoff: Any
 
 
-@triton.constexpr_function
-def field_count(plan: Any) -> int:
-    return 4 if plan.scored else 2
+@jit
+def block_count(call: Call) -> Tensor:
+    return (call.vocabulary - 1) // call.plan.block + 1
 
 
 @jit
-def block_count(call: Call, PLAN: tl.constexpr) -> tl.tensor:
-    return (call.vocabulary + (PLAN.block - 1)) // PLAN.block
+def scratch_of(call: Call, slot: Tensor) -> Tensor:
+    """A *slot* is an entry's number within its batch."""
+    return call.batch.scratch + slot.to(tl.int64) * call.batch.row_words
 
 
 @jit
-def row_array(call: Call, WHICH: tl.constexpr, slot: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return (call.batch.scratch + (call.batch.size.to(tl.int64) * WHICH + slot) * 8).to(tl.pointer_type(DTYPE))
+def _start(matrix: Matrix, rows: Tensor, mask: Tensor, DTYPE: tl.constexpr) -> Tensor:
+    offset = rows * matrix.outer_stride
+    if matrix.inner > 1:
+        outer = (rows.to(tl.int32) // matrix.inner).to(tl.int64)
+        offset = outer * matrix.outer_stride + (rows - outer * matrix.inner) * matrix.inner_stride
+    return matrix.data.to(tl.pointer_type(DTYPE)) + optional(matrix.starts, rows, mask, offset)
 
 
 @jit
-def field(summary: tl.tensor, WHICH: tl.constexpr, block: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return (summary + (block * field_count(PLAN) + WHICH).to(tl.int64) * 8).to(tl.pointer_type(tl.float64))
-
-
-@jit
-def open_entries(call: Call, slot: tl.tensor, present: tl.tensor) -> Entry:
-    slot = slot.to(tl.int64)
-    number = slot + call.batch.first
-    place = optional(call.places, number, present, number)
+def open_rows(call: Call, slot: Tensor, present: Tensor) -> Row:
+    """The compiler drops whatever a kernel does not use."""
+    PLAN: tl.constexpr = call.plan
+    number = slot.to(tl.int64) + call.batch.first
+    place = optional(call.batch.places, number, present, number)
     live = present & (place >= 0)
-    if call.candidates.flags != 0:
-        live &= tl.load(element(call.candidates.flags, place, tl.uint8), live) != 0
-    if call.candidates.tokens != 0:
-        live &= tl.load(element(call.candidates.tokens, place, tl.int64), live) == call.candidates.mask_id
-    return Entry(slot, number, present, place, live)
+    if call.batch.selecting:
+        live &= optional(call.flags, place, live, 1) != 0
+        live &= optional(call.canvas.tokens, place, live, call.canvas.mask_id) == call.canvas.mask_id
+    pick = optional(call.picks, number, live, place)
+    logits = _start(call.logits, pick, live, PLAN.stored)
+    twin = _start(call.logits, pick + call.guidance.distance, live, PLAN.stored) if PLAN.guided else logits
+    bias = logits if PLAN.bias is None else _start(call.bias, place, live, PLAN.bias)
+    counts = _start(call.counts, place, live, tl.int32) if PLAN.penalised else logits
+    allowed = logits if PLAN.allowed is None else _start(call.allowed, place, live, PLAN.allowed)
 
-
-@jit
-def program_entries(call: Call, PLAN: tl.constexpr) -> Entry:
-    """For a stage with one program for each `PLAN.rows` entries."""
-    slot = tl.program_id(0) * PLAN.rows + tl.arange(0, PLAN.rows)
-    return open_entries(call, slot, slot < call.batch.size)
-
-
-@jit
-def _filters(call: Call, entry: Entry) -> tuple[Filters, tl.tensor]:
-    """And whether all three are in range."""
-    top_k = per_row(call.params.top_k, entry.place, entry.live, tl.int64)
-    top_p = per_row(call.params.top_p, entry.place, entry.live, tl.float64)
-    min_p = per_row(call.params.min_p, entry.place, entry.live, tl.float64)
-    in_range = (top_k >= 0) & (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
-    top_k = tl.where(in_range & (top_k < call.vocabulary), top_k, 0).to(tl.int32)
-    return Filters(top_k, tl.where(in_range, top_p, 1.0), tl.where(in_range, min_p, 0.0)), in_range
-
-
-@jit
-def open_rows(call: Call, entry: Entry, PLAN: tl.constexpr) -> Row:
-    """The compiler drops whatever a stage does not use."""
-    live = entry.live
-    filters, in_range = _filters(call, entry)
-    temperature = per_row(call.params.temperature, entry.place, live, tl.float64)
-    in_range &= (temperature >= 0) & (temperature < INF)
-    greedy = (temperature == 0) | (per_row(call.params.top_k, entry.place, live, tl.int64) == 1)
-    if call.uniforms != 0:
-        u = tl.load(element(call.uniforms, entry.number, tl.float64), live)
-        in_range &= (u >= 0) & (u < 1)
-
-    cutoff = tl.full(live.shape, -INF, tl.float64)
-    if call.filtered != 0:
-        cutoff = tl.load(row_array(call, CUTOFFS, entry.slot, tl.float64), live, other=-INF)
-    summaries = call.batch.scratch + (call.batch.size.to(tl.int64) * ROW_ARRAYS + 1) * 8
-    summary = summaries + entry.slot * block_count(call, PLAN) * (field_count(PLAN) * 8)
-    reader = open_reader(call, entry, PLAN)
-    keys = row_keys(call.keys, entry.place, live)
+    keys = row_keys(call.keys, place, live)
+    u = optional(call.uniforms, number, live, uniform(keys, INVERSE_CDF, 0) if PLAN.method == "inverse_cdf" else 0)
+    temperature = per_row(call.params.temperature, place, live)
+    top_k = per_row(call.params.top_k, place, live)
+    top_p = per_row(call.params.top_p, place, live)
+    min_p = per_row(call.params.min_p, place, live)
+    in_range = (temperature >= 0) & (temperature < INF) & (u >= 0) & (u < 1)
+    in_range &= (top_k >= 0) & (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    greedy = (temperature == 0) | (top_k == 1)
     temperature = tl.where(in_range & ~greedy, temperature, 1.0)
-    return Row(entry, live, reader, keys, in_range, greedy, temperature, filters, cutoff, summary)
+
+    scratch = scratch_of(call, slot)
+    cutoff = tl.load(scratch + CUTOFF, live, -INF) if PLAN.filtered else optional(call.cutoffs, number, live, -INF)
+    return Row(
+        number,
+        present,
+        place,
+        live,
+        logits,
+        twin,
+        bias,
+        counts,
+        allowed,
+        keys,
+        u,
+        in_range,
+        greedy,
+        temperature,
+        top_k,
+        top_p,
+        min_p,
+        cutoff,
+        scratch,
+    )
 
 
 @jit
-def read_columns(call: Call, row: Row, columns: tl.tensor, excluding: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """[rows, n]."""
-    return read(call, Reader(*[part[:, None] for part in row.reader]), row.live[:, None], columns, excluding, PLAN)
+def open_group(call: Call, group: Tensor) -> Row:
+    """A batch is cut into groups of `plan.rows` entries."""
+    slot = group * call.plan.rows + column(call.plan.rows)
+    return open_rows(call, slot, slot < call.batch.size)
 
 
 @jit
-def read_exactly(call: Call, row: Row, columns: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """float64 [rows, n]."""
-    return read_columns(call, row, columns, call.params.exclude.high > 0, PLAN).to(tl.float64)
+def is_valid(call: Call, row: Row, top: Tensor) -> Tensor:
+    return row.live & row.in_range & (top > call.plan.nothing) & (top < INF)
 
 
 @jit
-def is_valid(row: Row, top: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return row.live & row.in_range & (top > nothing(PLAN)) & (top < INF)
+def drawn_tilt(row: Row, top: Tensor) -> Tilt:
+    return Tilt(top, row.temperature, row.cutoff)
 
 
 @jit
-def tilted(top: tl.tensor, temperature: tl.tensor, cutoff: tl.tensor) -> Tilt:
-    boost = tl.where(temperature < 2.0**-500, tl.full(top.shape, 2.0**500, tl.float64), 1.0)
-    inverse = 1.0 / (temperature * boost)
-    return Tilt(top[:, None], boost[:, None], inverse[:, None], (temperature == 1)[:, None], cutoff[:, None])
+def scored_tilt(call: Call, row: Row, top: Tensor) -> Tilt:
+    return Tilt(top, filled(top, 1), filled(top, -INF)) if call.plan.raw else drawn_tilt(row, top)
 
 
 @jit
-def scored_temperature(call: Call, row: Row) -> tl.tensor:
-    return tl.where(call.raw_scores != 0, 1.0, row.temperature)
-
-
-@jit
-def scored_tilt(call: Call, row: Row, top: tl.tensor) -> Tilt:
-    return tilted(top, scored_temperature(call, row), tl.where(call.raw_scores != 0, -INF, row.cutoff))
-
-
-@jit
-def level(x: tl.tensor, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
+def level(call: Call, x: Tensor, tilt: Tilt) -> Tensor:
     """The logarithm of the weight, which is 0 at the top."""
-    gap = tl.log(x) - tl.log(tilt.top) if PLAN.weights else x - tilt.top
-    return tl.where(x >= tilt.cutoff, gap * tilt.boost * tilt.inverse, -INF)
+    gap = tl.log(x) - tl.log(tilt.top) if call.plan.weights else x - tilt.top
+    boost = tl.where(
+        tilt.temperature < 2.0**-500, filled(tilt.top, 2.0**500), 1.0
+    )  # 1 / T overflows for a subnormal T.
+    return tl.where(x >= tilt.cutoff, gap * boost * (1.0 / (tilt.temperature * boost)), -INF)
 
 
 @jit
-def unit(top: tl.tensor) -> tl.tensor:
+def unit(top: Tensor) -> Tensor:
     """Untempered weights are used as they are, times this power of two, which keeps their sum in range."""
-    one = tl.full(top.shape, 1.0, tl.float64)
-    return tl.where(top > 2.0**500, one * 2.0**-600, tl.where(top < 2.0**-500, one * 2.0**600, one))
+    return tl.where(top > 2.0**500, filled(top, 2.0**-600), tl.where(top < 2.0**-500, filled(top, 2.0**600), 1.0))
 
 
 @jit
-def weight(x: tl.tensor, tilt: Tilt, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.weights:
+def weight(call: Call, x: Tensor, tilt: Tilt) -> Tensor:
+    if call.plan.weights:
         w = tl.where(x >= tilt.cutoff, x * unit(tilt.top), 0.0)
-        if tl.min(tilt.plain.to(tl.int32)) == 0:
-            w = tl.where(tilt.plain, w, tl.exp(level(x, tilt, PLAN)))
+        if any_of(tilt.temperature != 1):
+            w = tl.where(tilt.temperature == 1, w, tl.exp(level(call, x, tilt)))
     else:
-        w = tl.exp(level(x, tilt, PLAN))
+        w = tl.exp(level(call, x, tilt))
     return w
+
+
+@jit
+def crossing(w: Tensor, before: Tensor, target: Tensor) -> tuple:
+    """Where the running sum from `before` first passes `target`, the sum up to there, and whether it does pass.
+
+    Sums in another order round otherwise, so a weight of zero is ruled out by name. If the target is never passed,
+    the place is that of the last weight above zero, or -1.
+    """
+    WIDTH: tl.constexpr = w.shape[1]
+    places = tl.arange(0, WIDTH)
+    passed = before + tl.cumsum(w, 1) > target
+    rank = row_max(tl.where(w > 0, tl.where(passed, 2 * WIDTH - places, places), -1))
+    found = rank >= WIDTH
+    place = tl.where(found, 2 * WIDTH - rank, rank)
+    return place, before + row_sum(tl.where(places < place, w, 0.0)), found
