@@ -90,6 +90,7 @@ class Run:
     """Whether every sequence is finished."""
     batch: Batch  # For `steer`, and not for users.
     _finished: Array
+    _engine: Stepper | Lookahead | None
     _graph: Graph | None
 
     @torch.no_grad()
@@ -146,6 +147,7 @@ class Run:
         self._options["exclude"] = checks.token_ids("exclude", draw.get("exclude"))  # It may be an iterator.
         self._callback = callback
         self._has_graph = bool(graph)
+        self._may_fail_midway = needs_pytorch(process)  # It is called between the writes of a step.
         self.nfe = 0
         self._use(Batch.start(setup, x, self._options))
         if self.done:
@@ -179,7 +181,7 @@ class Run:
         return self.batch.generation(self.nfe)
 
     def step(self) -> None:
-        """Make one model call, unless the run is done."""
+        """Make one model call, unless the run is done. If the denoiser or a `process` raises, it can be made again."""
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.step()
@@ -187,11 +189,17 @@ class Run:
             return
         batch = self.batch
         engine = self._engine or self._start_engine()
-        if self._graph is None:
-            may_have_finished = engine.step(batch.state, batch.history.steps)
-        else:
-            batch.state = self._graph.step(batch.state, batch.history.steps)
-            may_have_finished = True
+        before = batch.state.copy() if self._may_fail_midway else batch.state
+        try:
+            if self._graph is None:
+                may_have_finished = engine.step(batch.state, batch.history.steps)
+            else:
+                batch.state = self._graph.step(batch.state, batch.history.steps)
+                may_have_finished = True
+        except BaseException:
+            batch.state = before.replaced({"drafts": None})
+            self._engine = None
+            raise
         self.nfe += 1
         if may_have_finished:
             self._finished = engine.finished(batch.state, self.nfe)
@@ -251,7 +259,7 @@ class Run:
         if self._has_graph:
             self._check_capture(batch)
         self.batch = batch
-        self._engine: Stepper | Lookahead | None = None
+        self._engine = None
         self._finished = devices.download(batch.state.finished).copy()
         self.done = bool(self._finished.all())
 

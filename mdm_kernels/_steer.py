@@ -45,13 +45,15 @@ class _Particles:
                 "steer can weigh a constrained run only if its order ignores the logits and it never remasks: "
                 "use FirstHitting(steps) or Ancestral(steps)"
             )
+        least_ess = np.full(count, float(particles))
+        if run.done:
+            return _with_ess(run.result(), least_ess)
         outlooks: list[Outlook] = []
         run.batch.setup = setup._replace(watch=outlooks.append)
         run.take(np.arange(count).repeat(particles).tolist())
         self._fork(np.arange(count * particles))
         log_weights = np.zeros(count * particles)
         potentials = np.zeros_like(log_weights)  # What each weight holds in advance, and gives back at the next step.
-        least_ess = np.full(count, float(particles))
 
         while not run.done:
             running = ~self._finished
@@ -78,9 +80,7 @@ class _Particles:
                 log_weights[due] = 0
                 potentials = potentials[index]
                 self._fork(index)
-        generation = run.result().take(self._resampled(self._weights(log_weights), 1).tolist())
-        generation.ess = devices.delivered(torch.from_numpy(least_ess), generation.tokens.device)
-        return generation
+        return _with_ess(run.result().take(self._resampled(self._weights(log_weights), 1).tolist()), least_ess)
 
     def _check_errors(self, log_z: Array) -> None:
         """A particle that the logits leave no way to meet the constraint only loses its weight."""
@@ -134,6 +134,11 @@ class _Particles:
         sums = weights.cumsum(1)
         reached = np.ceil(sums / sums[:, -1:] * count - offsets).astype(np.int64)
         return np.arange(weights.size).repeat(np.diff(reached, axis=1, prepend=0).ravel())
+
+
+def _with_ess(generation: Generation, ess: Array) -> Generation:
+    generation.ess = devices.delivered(torch.from_numpy(ess), generation.tokens.device)
+    return generation
 
 
 @torch.no_grad()

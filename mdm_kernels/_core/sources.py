@@ -79,10 +79,10 @@ def fused_stages(rows: Rows) -> list[Stage]:
 
 
 def rows_by_place(values: Tensor, places: Tensor) -> Tensor:
-    """`copy_rows` for an option. One row that serves every place is not copied for each."""
+    """`copy_rows` for an option. One row that serves every place is copied once."""
     if any(values.stride()[:-1]):
         return copy_rows(values, places)
-    return values[(0,) * (values.dim() - 1)].to(places.device).expand(len(places), -1)
+    return values[(0,) * (values.dim() - 1)].to(places.device, copy=True).expand(len(places), -1)
 
 
 def guided(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:

@@ -96,7 +96,8 @@ class Batch:
         draws = self.draws.joined(new.draws, network.mask_id)
         size = len(self.inputs.tokens)
         if not size and new.inputs.device == self.inputs.device:
-            return dataclasses.replace(new, setup=self.setup, draws=draws)
+            inputs = trees.map_tensors(torch.clone, new.inputs)
+            return dataclasses.replace(new, setup=self.setup, inputs=inputs, draws=draws)
         inputs = self.inputs.joined(new.inputs, network.pad_id)
         state = self.state.joined(new.state, network.own_pad_id)
         history = History(trees.join(self.history.tabulated(), new.history.table), [])
@@ -201,6 +202,9 @@ def _first_state(setup: Setup, inputs: Inputs, draws: Draws, key: Tensor, stop: 
     sampler = setup.sampler.for_run(state)
     if not state.finished.numpy().all():
         state.carry = sampler.init(state, blocks)
+        state.forget()
+        if not sampler.remasks and state.order.numpy().max() >= 0:  # `replay` could not tell what step 0 saw.
+            raise ValueError(f"{type(sampler).__name__} writes tokens in init, so it must set remasks = True")
     backend = _registry.select(draws.common.backend, inputs.device)
     if not backend.runs_on_host:
         state = state.map(lambda values: devices.upload(values.contiguous(), inputs.device))

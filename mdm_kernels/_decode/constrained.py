@@ -169,7 +169,7 @@ class Constrained(Sampler):
         step = _JointStep(logits.runner, self._guides, self._sampler.starts_from_noise)
         logits.runner = _JointRunner.serving(step, step.plain)
         positions = self._query(state).positions.where((logits.positions >= 0).any(1, keepdim=True), -1)
-        runner = _JointRunner.serving(step, step.at(state.places(positions)))
+        runner = _JointRunner.serving(step, step.at(state.places(positions.clone())))
         ends = self._sampler.update(state, dataclasses.replace(logits, positions=positions, runner=runner))
         for group in step.groups:
             failed = group.places[group.joint.tokens < 0]

@@ -90,6 +90,9 @@ class Draws:
     def of(draw: DrawOptions, shape: torch.Size, device: torch.device, facts: Facts) -> "Draws":
         avoided = facts.avoid if draw.get("allowed") is None else ()
         settings = batch_settings(draw, shape, device, (*facts.exclude, *avoided))
+        if not shape.numel():  # Tensors with no rows could not be merged with those of other sequences.
+            off: dict[str, Any] = {field: keyword.off for field, keyword in NUMBERS.items()}
+            settings = settings._replace(params=settings.params._replace(allowed=None, **off), bias=None)
         temperature: Any = draw.get("temperature")
         functions = [temperature if callable(temperature) else None] * shape[0]
         return Draws([_Part(settings, shape, devices.with_float64(device))], np.arange(shape[0]), functions)
@@ -110,7 +113,8 @@ class Draws:
                 sources.checked_bias(other.common.bias, self._vocabulary)
         own = self.parts if len(self.index) else []
         index = np.concatenate([self.index, other.index + sum(part.shape[0] for part in own)])
-        return Draws(own + other.parts, index, self.functions + other.functions, self._vocabulary)
+        copies = trees.map_tensors(_copied, other.parts)  # A server may fill one buffer for each request.
+        return Draws(own + copies, index, self.functions + other.functions, self._vocabulary)
 
     def settings(self, length: int, vocabulary: int, mask_id: int, to_host: bool) -> Settings:
         """Those of the whole batch, [B, `length`]. `to_host` moves them there."""
@@ -160,14 +164,14 @@ class Draws:
 
     def temperatures(self, sequences: Array, progress: Array) -> Array:
         """What the function of each of these sequences gives for its progress, or 1 if it has none."""
-        values: dict[tuple[Any, float], float] = {}
+        values: dict[tuple[int, float], float] = {}
         calls = [(self.functions[number], share) for number, share in zip(sequences, progress.tolist(), strict=True)]
         for function, share in calls:
-            if function is not None and (function, share) not in values:
+            if function is not None and (id(function), share) not in values:
                 value: Any = function(share)
                 number = value.item() if isinstance(value, Tensor) and value.dim() == 0 else value
-                values[function, share] = checks.number(f"temperature({share:.4g})", number, 0)
-        return np.array([values.get(call, 1.0) for call in calls])
+                values[id(function), share] = checks.number(f"temperature({share:.4g})", number, 0)
+        return np.array([values.get((id(function), share), 1.0) for function, share in calls])
 
 
 def scaled_temperature(params: SamplingParams, factors: Tensor, length: int) -> SamplingParams:
@@ -179,6 +183,10 @@ def scaled_temperature(params: SamplingParams, factors: Tensor, length: int) -> 
     else:
         scaled = own * factors
     return params._replace(temperature=PerRow(scaled.view(-1), length // scaled.shape[1]))
+
+
+def _copied(values: Tensor) -> Tensor:
+    return without_repeats(values).clone().expand_as(values)
 
 
 def _as_rows(value: float | PerRow, part: _Part, dtype: torch.dtype) -> Tensor:

@@ -33,7 +33,7 @@ class Graph:
         return state.replaced(self._leaves)
 
     def _step_unfinished(self, state: State, history: Steps) -> None:
-        state.clock = state.step
+        state.clock = state.clocks
         state.active = ~state.finished
         self._step(state, history)
 

@@ -48,7 +48,7 @@ class Lookahead:
         chain = [self._link(state, self._stepper.query(state))] if state.drafts is None else state.drafts[0]
         chain = chain if self._live is None else chain[: len(self._live)]
         logits, rows = self._call(chain)
-        first = state.step
+        first = state.clocks
         for depth, (link, own_rows) in enumerate(zip(chain, rows.unbind(), strict=True)):
             query = self._stepper.query(state)
             is_next = link.live

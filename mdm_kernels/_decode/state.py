@@ -117,6 +117,10 @@ class State:
     @property
     def step(self) -> Tensor:
         """int64 [B]: the steps that each sequence has taken."""
+        return self.clocks.clone()
+
+    @property
+    def clocks(self) -> Tensor:
         return self.clock if isinstance(self.clock, Tensor) else torch.full_like(self.block, self.clock)
 
     @property
@@ -169,7 +173,7 @@ class State:
             if wrong.numel():
                 raise ValueError(f"tokens must be ids other than the mask, got {int(wrong[0])}")
         self.tokens.copy_(torch.where(written, tokens, self.tokens))
-        self.order.copy_(torch.where(written, self.step[:, None], self.order))
+        self.order.copy_(torch.where(written, self.clocks[:, None], self.order))
         scores = 0.0 if logprobs is None else logprobs.gather(1, entries)
         self.logprobs.copy_(torch.where(written & ~self.logprobs.isnan(), scores, self.logprobs))  # NaN marks an error.
 
@@ -199,7 +203,7 @@ class State:
         """[B, `steps`, ...]: what `now` gives at this step and the following ones."""
         if type(self.clock) is int and self.clock + steps <= table.shape[1]:
             return table.narrow(1, self.clock, steps)
-        ahead = self.step[:, None] + torch.arange(steps, device=table.device)
+        ahead = self.clocks[:, None] + torch.arange(steps, device=table.device)
         return table[self.sequences[:, None], ahead.clamp(max=table.shape[1] - 1)]
 
     def of_block(self, table: Tensor) -> Tensor:
@@ -254,6 +258,10 @@ class State:
         self.block = self.block + ends
         self.began = torch.where(ends, self.clock, self.began)
         self.finished = self.finished | (self.block == self.blocks)
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what is cached of the current blocks. A user's sampler may have changed that in place."""
         self.note_write()
         for name in _OF_BLOCKS:
             vars(self).pop(name, None)
@@ -273,7 +281,7 @@ class State:
         return self.replaced(trees.map_tensors(function, self.leaves()))
 
     def copy(self) -> "State":
-        """For drafts. Only the tensors that a step changes in place are copied."""
+        """Only the tensors that a step changes in place are copied."""
         state = copy.copy(self)
         state.tokens = self.tokens.clone()
         state.order = self.order.clone()

@@ -6,21 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from mdm_kernels._core import checks, devices, rules, sources
 from mdm_kernels._core.kernels import Canvas, Rule, RunIds, Scores
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import MAX_STEPS
-from mdm_kernels._core.params import check_mask_id, for_vocabulary
+from mdm_kernels._core.params import SamplingParams, check_mask_id, for_vocabulary
 from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._decode import stopping, trees
 from mdm_kernels._decode.batch import Batch, row_name
 from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.constrained import Constrained
 from mdm_kernels._decode.draws import scaled_temperature
+from mdm_kernels._decode.inputs import has_a_row_each
 from mdm_kernels._decode.logits import Logits, StepRunner
 from mdm_kernels._decode.model import Which
-from mdm_kernels._decode.processing import with_process
+from mdm_kernels._decode.processing import needs_pytorch, with_process
 from mdm_kernels._decode.record import Steps
 from mdm_kernels._decode.sampler import Query, Sampler
 from mdm_kernels._decode.state import State
@@ -40,7 +42,11 @@ class Stepper:
         self._process = batch.setup.process
         self._has_stop = state.stop.shape[1] > 0
         self._has_lookahead = has_lookahead
-        self._copies_carry = has_lookahead and not _is_ours(self.sampler.update)  # It may change that in place.
+        self._is_users = not _is_ours(self.sampler.update)  # If so, it may change what it is given in place.
+        self._may_undo = has_lookahead or needs_pytorch(self._process)
+        self._copies_t = True  # Until the denoiser is seen to leave it alone. The history holds the original.
+        if self._is_users:
+            _check_carry(self.sampler, state)
         self.query = self.sampler.query
         if not _is_ours(self.query):
             self.query = functools.partial(_checked_query, self.sampler)
@@ -91,7 +97,9 @@ class Stepper:
         running = self._running
         window = None if self.model.cache is None else state.window
         if running is None:
-            logits, picks = self.model(state.tokens.clone(), query.t, query.positions, None, window, query.most)
+            t = query.t.clone() if self._copies_t else query.t
+            logits, picks = self.model(state.tokens.clone(), t, query.positions, None, window, query.most)
+            self._copies_t = self._copies_t and (t.is_inference() or t._version > 0)  # noqa: SLF001
         else:
             x, t, positions = (
                 part.index_select(0, running.on_device) for part in (state.tokens, query.t, query.positions)
@@ -113,18 +121,11 @@ class Stepper:
             history.append((state.clock, query.t, query.progress, seen))
         logits = self._logits(state, query.positions, values, picks, is_draft=history is None)
         carry = state.carry
-        if self._copies_carry:
-            state.carry = trees.map_tensors(torch.clone, carry)
-        ends = self.sampler.update(state, logits)
-        if carry is None and state.carry is not None:  # Sequences at different steps share one tensor.
-            raise ValueError(f"{type(self.sampler).__name__} sets state.carry, so its init must return the first one")
+        ends = self._update_as_user(state, logits) if self._is_users else self.sampler.update(state, logits)
 
         timetable = state.timetable
         if timetable is None:
-            if ends is None:
-                ends = state.masks_left.logical_not()
-            else:
-                checks.flags("the result of update", ends, state.key.shape, state.key.device)
+            ends = state.masks_left.logical_not() if ends is None else ends
         elif type(state.clock) is not int:
             ends = state.now(timetable.ends)
         elif state.clock in timetable.ending_steps:
@@ -142,6 +143,19 @@ class Stepper:
         if has_failed is not None and history is not None and self._explains:
             self._explain(state, logits, has_failed)
         return True
+
+    def _update_as_user(self, state: State, logits: Logits) -> Tensor | None:
+        """The sampler gets no tensor that a kernel or a later step relies on, other than the tokens."""
+        carry = state.carry
+        if self._may_undo:
+            state.carry = trees.map_tensors(torch.clone, carry)
+        logits.positions = logits.positions.clone()
+        state.forget()
+        ends = self.sampler.update(state, logits)
+        state.forget()
+        if carry is None and state.carry is not None:  # Sequences at different steps share one tensor.
+            raise ValueError(f"{type(self.sampler).__name__} sets state.carry, so its init must return the first one")
+        return None if ends is None else checks.flags("the result of update", ends, state.key.shape, state.key.device)
 
     def _advance(self, state: State, ends: Tensor | None, has_failed: Tensor | None) -> bool:
         """End blocks and sequences. Returns False if none is known to have ended."""
@@ -168,13 +182,11 @@ class Stepper:
         self._bias = None if settings.bias is None else sources.checked_bias(settings.bias, self._vocabulary)
         params = for_vocabulary(settings.params, self._vocabulary, state.mask_id)
         self._params = self._given_params = params._replace(exclude=RunIds(params.exclude))
-        is_fixed = not self._draws.has_temperature_function
-        self._recorded = rules.simplest(self._scores, params) if is_fixed else self._scores
-        self._fitted_rule = functools.lru_cache(maxsize=1)(self._fit_rule)
-
-    def _fit_rule(self, rule: Rule) -> Rule:
-        rule = rules.rule_for_vocabulary(rule, self._params, self._vocabulary)
-        return rule._replace(last=RunIds(rule.last))
+        if self._draws.has_temperature_function:  # Nothing may be assumed of its values.
+            params = scaled_temperature(params, torch.ones_like(state.logprobs[:, :1]), state.tokens.shape[1])
+        self._recorded = rules.simplest(self._scores, params)
+        # A bound method here would be a reference cycle, which keeps the denoiser's cache alive.
+        self._fitted_rule = functools.lru_cache(maxsize=1)(functools.partial(_fit_rule, params, self._vocabulary))
 
     def _set_temperatures(self, state: State, query: Query) -> None:
         progress = query.progress
@@ -223,6 +235,11 @@ class Stepper:
                 self._errors[sequence] = str(error)
 
 
+def _fit_rule(params: SamplingParams, vocabulary: int, rule: Rule) -> Rule:
+    rule = rules.rule_for_vocabulary(rule, params, vocabulary)
+    return rule._replace(last=RunIds(rule.last))
+
+
 def _is_ours(method: object) -> bool:
     return method.__module__.startswith("mdm_kernels.")
 
@@ -239,9 +256,18 @@ def _any_active(state: State, flags: Tensor | None) -> bool:
     return flags is not None and True in (flags if state.active is None else flags & state.active).tolist()
 
 
+def _check_carry(sampler: Sampler, state: State) -> None:
+    """Anything else could not follow its sequence. The arrays are those of our own samplers, for a subclass."""
+    for leaf in tree_leaves(state.carry):
+        if not (isinstance(leaf, np.ndarray | None) or has_a_row_each(leaf, len(state.key))):
+            raise ValueError(f"the carry of {type(sampler).__name__} must hold tensors [B, ...] only, got {leaf!r}")
+
+
 def _checked_query(sampler: Sampler, state: State) -> Query:
     """Kernels trust their positions. On a GPU, where looking would be a host sync, wrong ones are left out."""
+    state.forget()
     query = sampler.query(state)
+    state.forget()
     device = state.tokens.device
     positions = checks.integers("a query's positions", query.positions, device).contiguous()
     if positions.dim() != 2 or len(positions) != len(state.tokens) or not positions.shape[1]:
@@ -255,6 +281,11 @@ def _checked_query(sampler: Sampler, state: State) -> Query:
             f"{type(sampler).__name__} asked for a position that is not a mask of the current block. "
             "With remasks = True it may ask for any position of that block"
         )
-    t = query.t if isinstance(query.t, Tensor) else torch.full((), query.t, device=device)
-    times = checks.over_leading("a query's t", t, state.key.shape).float().expand(state.key.shape)
-    return query._replace(positions=positions.where(is_valid, -1), t=times, most=None)
+    progress = None if query.progress is None else _by_sequence("progress", query.progress, torch.float64, state)
+    return Query(positions.where(is_valid, -1), _by_sequence("t", query.t, torch.float32, state), progress)
+
+
+def _by_sequence(name: str, value: Tensor | float, dtype: torch.dtype, state: State) -> Tensor:
+    """A copy [B], as the history keeps it."""
+    values = checks.over_leading(f"a query's {name}", value, state.key.shape) if isinstance(value, Tensor) else value
+    return torch.zeros_like(state.key, dtype=dtype).add_(values)

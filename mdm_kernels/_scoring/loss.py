@@ -65,6 +65,8 @@ def loss(
         network, inputs = network.with_inputs(x, model_kwargs)
         scored = torch.from_numpy(scored_positions(where, x, inputs, network.mask_id))
         blocks = checked_block_rule("auto", None, network.facts).blocks(scored.numpy(), inputs.padding.numpy())
+    if in_one_pass is None and not scored.numel():
+        return torch.zeros(len(scored), device=inputs.device)
     network = dataclasses.replace(network, has_dropout=True)
     clean = visible = network.first_tokens(inputs)
 

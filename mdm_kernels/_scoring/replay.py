@@ -22,7 +22,7 @@ from mdm_kernels._scoring.scorer import Noisy, Policy, Scorer, check_exact_cache
 
 #: Keywords of a run that shaped its states, which are on record, and not how a state is scored.
 _ON_RECORD = {"sampler", "schedule", "block_length", "block_align", "stop", "lookahead", "graph", "callback"}
-_ON_RECORD |= {"progress", "seed", "offset", "generator", "x", "history"}
+_ON_RECORD |= {"progress", "seed", "offset", "generator", "x", "history", "constraint"}
 
 
 def replay(
@@ -63,8 +63,11 @@ def replay(
         denoiser, mask_id, given.pop("pad_id"), given.pop("guidance"), given.pop("shift_logits"), None
     )
     inputs, shared = record.inputs._replace(device=generation.tokens.device), record.keywords
+    twins = {name: twin for name, twin in inputs.uncond_keywords.items() if not twin.equal(inputs.keywords[name])}
     if "model_kwargs" in given:
-        inputs, shared = with_keywords(inputs, given.pop("model_kwargs"), given.pop("uncond_kwargs", None))
+        inputs, shared = with_keywords(inputs, given.pop("model_kwargs"), given.pop("uncond_kwargs", twins))
+    elif "uncond_kwargs" in given:
+        inputs, _ = with_keywords(inputs, inputs.keywords, given.pop("uncond_kwargs"))
     network = dataclasses.replace(network, keywords=shared)
     process = given.pop("process")
     if process is not None and not callable(process):

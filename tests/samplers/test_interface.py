@@ -105,6 +105,9 @@ MISUSES = {
     "not a mask of the current block": asking(lambda state: state.window + 99),
     r"positions must have shape \[3, n\]": asking(lambda state: state.window[0]),
     "a query's t must": asking(lambda state: state.window, torch.ones(2)),
+    "writes tokens in init": own(init=lambda state, blocks: state.write(state.window, COLUMNS), update=reveal_all),
+    "a query's progress must": own(query=lambda state: Query(state.window, 1, torch.ones(1, 3)), update=reveal_all),
+    r"must hold tensors \[B, ...\] only, got 0": own(init=lambda state, blocks: {"count": 0}, update=reveal_all),
 }
 
 
@@ -181,3 +184,31 @@ def test_confidence_reads_each_candidate_once(sampler, temperature, monkeypatch)
     network = Network()
     mk.generate(network, X, mask_id=MASK, sampler=sampler, temperature=temperature, backend="reference")
     assert read == [int((x == MASK).sum()) for x, _ in network.calls]
+
+
+@pytest.mark.parametrize("lookahead", [1, 3])
+@pytest.mark.parametrize("x", [X[:1], X], ids=["alone", "in a batch"])
+def test_a_sampler_may_change_what_it_is_given_in_place(x, lookahead):
+    def query(state):
+        positions = state.masks()
+        state.window.fill_(-1)
+        return Query(positions, state.carry)
+
+    def update(state, logits):
+        for given in (logits.positions, state.masks(), state.window, state.step):
+            given.zero_()
+        logits.reveal_best(1)
+        state.masks_left.zero_()
+        state.carry *= 0.5
+
+    def careful(state, logits):
+        logits.reveal_best(1)
+        state.carry = state.carry * 0.5
+
+    def init(state, blocks):
+        return torch.ones(len(x))
+
+    result = decoded(own(init=init, query=query, update=update), x=x, lookahead=lookahead)
+    expected = decoded(own(init=init, query=lambda state: Query(state.masks(), state.carry), update=careful), x=x)
+    torch.testing.assert_close(result[:3], expected[:3])
+    torch.testing.assert_close(mk.replay(Network(), result, mask_id=MASK), result.logprobs, rtol=0, atol=1e-4)

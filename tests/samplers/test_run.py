@@ -1,14 +1,19 @@
 """`Run`: whenever a sequence joined and however it was moved, it is what it would be alone."""
 
+import dataclasses
 import functools
+import gc
+import itertools
 import math
 import random
+import weakref
 from typing import NamedTuple
 
 import pytest
 import torch
 
 import mdm_kernels as mk
+from mdm_kernels._core import runner
 from mdm_kernels._decode import caches
 from mdm_kernels.samplers import _first_hitting
 from mdm_kernels.testing import IdealDenoiser, assert_law
@@ -357,3 +362,85 @@ def test_misuse_is_named_and_leaves_the_run_as_it_was(message):
     with pytest.raises((ValueError, TypeError), match=message):
         MISUSES[message](run)
     torch.testing.assert_close(run.finish(), untouched.finish())
+
+
+@pytest.mark.parametrize("shape", [(1, 0), (0, 4)])
+def test_an_empty_request_with_options_leaves_the_others_alone(shape):
+    run = start(X[:1])
+    options = {"allowed": torch.arange(7) > 0, "bias": torch.ones(7), "temperature": torch.ones(shape)}
+    run.add(torch.zeros(shape, dtype=torch.int64), **options)
+    assert torch.equal(run.finish().tokens[:1], start(X[:1]).finish().tokens)
+
+
+@pytest.mark.parametrize("lookahead", [1, 3])
+def test_a_step_that_raised_can_be_made_again(lookahead, monkeypatch):
+    monkeypatch.setitem(runner.CHUNK_ELEMENTS, "cpu", 14)  # So that `process` is called between a step's writes.
+    options = {"lookahead": lookahead, **EVERY["parallel"]}
+    expected = start(process=lambda rows, at: rows, **options).finish()
+    for failure in (1, 4, 7):
+        calls = itertools.count()
+
+        def process(rows, at, calls=calls, failure=failure):
+            return rows * (1 / (next(calls) != failure))
+
+        run = start(process=process, **options)
+        with pytest.raises(ZeroDivisionError):
+            run.finish()
+        torch.testing.assert_close(run.finish()[:3], expected[:3])
+
+
+def test_options_that_do_not_fit_are_named_at_every_step():
+    run = start(bias=torch.ones(99))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="bias must"):
+            run.step()
+
+
+@pytest.mark.parametrize("lookahead", [1, 3])
+def test_a_cache_is_freed_as_soon_as_another_takes_its_place(lookahead):
+    """The cycle collector does not know how much of a GPU's memory that holds."""
+    run = start(X, CacheWithoutTake(), lookahead=lookahead)
+    gc.disable()
+    try:
+        run.step()
+        cache = weakref.ref(run.batch.cache)
+        run.take([0])
+        run.step()
+        assert cache() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_denoiser_may_scale_its_time_in_place(mode):
+    def denoiser(x, t):
+        return steady(x, t.mul_(8))
+
+    with mode():
+        result = start(X[:1], denoiser).finish()
+    torch.testing.assert_close(mk.replay(denoiser, result, mask_id=MASK), result.logprobs, rtol=0, atol=1e-4)
+
+
+def test_a_temperature_function_need_not_be_hashable():
+    cooling = dataclasses.make_dataclass("Cooling", [], namespace={"__call__": lambda self, share: 1 - share})
+    ours, plain = (start(temperature=function).finish() for function in (cooling(), lambda share: 1 - share))
+    torch.testing.assert_close(ours, plain)
+
+
+def test_one_buffer_can_serve_every_request():
+    run = start(
+        torch.zeros(0, 0, dtype=torch.int64), lambda x, t, shift: torch.eye(MASK)[shift, None].expand(-1, 2, -1)
+    )
+    bias, shift = torch.zeros(MASK), torch.zeros(1, dtype=torch.int64)
+    for token in (1, 2):
+        bias.fill_(-9)[[0, token]] = torch.tensor([0.0, -0.5])
+        run.add([[MASK] * 2], temperature=0, bias=bias, model_kwargs={"shift": shift.fill_(token)})
+    assert run.finish().tokens.tolist() == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("shape", [(2, 0), (0, 4)])
+def test_an_empty_batch_can_be_steered_and_has_no_loss(shape):
+    x = torch.zeros(shape, dtype=torch.int64)
+    steered = mk.steer(steady, x, mask_id=MASK, particles=3)
+    assert (steered.tokens.shape, steered.ess.tolist()) == (shape, [3] * len(x))
+    assert mk.loss(steady, x, mask_id=MASK).tolist() == [0] * len(x)

@@ -203,3 +203,26 @@ def test_a_run_with_nothing_to_fill_in_makes_no_call():
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
         replayed(**{"model": Mixer(), "generation": run(Mixer())} | change())
+
+
+def test_new_keywords_for_one_pass_of_guidance_keep_those_of_the_other():
+    def denoiser(x, t, scale):
+        return scale[:, None, None] * torch.arange(V).sin().expand(*x.shape, V)
+
+    options = {"model_kwargs": {"scale": torch.arange(4.0)}, "uncond_kwargs": {"scale": 0}, "constraint": None}
+    result = mk.generate(denoiser, X, mask_id=MASK, guidance=1, seed=0, **options)
+    for name, value in options.items():
+        again = mk.replay(denoiser, result, mask_id=MASK, **{name: value})
+        torch.testing.assert_close(again, result.logprobs, rtol=0, atol=1e-4)
+
+
+def test_a_run_in_inference_mode_is_replayed_with_a_gradient():
+    logits = torch.zeros(V, requires_grad=True)
+
+    def denoiser(x, t):
+        return logits.expand(*x.shape, V)
+
+    with torch.inference_mode():
+        result = mk.generate(denoiser, [[0, MASK]], mask_id=MASK, allowed=torch.arange(V) < 2, bias=torch.ones(V))
+    mk.replay(denoiser, result, mask_id=MASK).sum().backward()
+    assert logits.grad[result.tokens[0, 1]].item() == pytest.approx(0.5)
