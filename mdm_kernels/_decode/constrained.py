@@ -16,7 +16,7 @@ from mdm_kernels._decode.blocks import Array
 from mdm_kernels._decode.guides import Guide, Guides
 from mdm_kernels._decode.joint import Joint, Layout
 from mdm_kernels._decode.logits import Logits, StepRunner
-from mdm_kernels._decode.sampler import Query, Sampler
+from mdm_kernels._decode.sampler import Query, Sampler, Wrapper
 from mdm_kernels._decode.state import State
 from mdm_kernels.backends._reference.draw import write
 
@@ -143,34 +143,23 @@ class _JointRunner(StepRunner):
         self.step.plain.refuse(entry, name)
 
 
-class Constrained(Sampler):
+class Constrained(Wrapper):
     """It asks for every row of the block, and shows the sampler only those that it asked for."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        query: Callable[[State], Query],
-        guides: Guides,
-        watch: Callable[[Outlook], object] | None,
-    ) -> None:
-        """`query` is the sampler's, with its checks."""
-        self.remasks = sampler.remasks
-        self.takes_any_mask_id = sampler.takes_any_mask_id
-        self.has_fixed_order = sampler.has_fixed_order
-        self._sampler = sampler
-        self._query = query
+    def __init__(self, sampler: Sampler, guides: Guides, watch: Callable[[Outlook], object] | None) -> None:
+        super().__init__(sampler)
         self._guides = guides
         self._watch = watch
 
     def query(self, state: State) -> Query:
-        return self._query(state)._replace(positions=self.upcoming(state, 1), most=None)
+        return self.sampler.query(state)._replace(positions=self.upcoming(state, 1), most=None)
 
     def update(self, state: State, logits: Logits) -> Tensor | None:
-        step = _JointStep(logits.runner, self._guides, self._sampler.starts_from_noise)
+        step = _JointStep(logits.runner, self._guides, self.starts_from_noise)
         logits.runner = _JointRunner.serving(step, step.plain)
-        positions = self._query(state).positions.where((logits.positions >= 0).any(1, keepdim=True), -1)
+        positions = self.sampler.query(state).positions.where((logits.positions >= 0).any(1, keepdim=True), -1)
         runner = _JointRunner.serving(step, step.at(state.places(positions.clone())))
-        ends = self._sampler.update(state, dataclasses.replace(logits, positions=positions, runner=runner))
+        ends = self.sampler.update(state, dataclasses.replace(logits, positions=positions, runner=runner))
         for group in step.groups:
             failed = group.places[group.joint.tokens < 0]
             if len(failed):
@@ -189,7 +178,7 @@ class Constrained(Sampler):
         draws[layout.has_row] = joint.tokens
         is_mask = tokens == state.mask_id
         strays = (draws >= 0) & ~is_mask & (guide.class_of(tokens) != guide.class_of(draws))
-        if self._sampler.starts_from_noise and ends is not None:
+        if self.starts_from_noise and ends is not None:
             strays &= devices.download(ends)[sequences, None]
         if not strays.any():
             return
@@ -205,7 +194,7 @@ class Constrained(Sampler):
         for guide, sequences, _, _, joint in groups:
             own = tokens[sequences, : guide.length]
             log_z[:, sequences] = joint.log_z(), joint.log_z_after(own, own == state.mask_id)
-        if not self._sampler.starts_from_noise:
+        if not self.starts_from_noise:
             runner = runner.only(state.tokens.take(runner.places) == state.mask_id)
         guess = np.append(tokens, 0)
         guess[devices.download(runner.places)] = devices.download(runner.draw().tokens)

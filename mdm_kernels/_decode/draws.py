@@ -1,5 +1,6 @@
 """The options of each sequence's draws, and its random key. docs/reference/randomness.md says how keys are made."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -103,7 +104,13 @@ class Draws:
         return self.parts[-1].settings
 
     def take(self, index: Array) -> "Draws":
-        return Draws(self.parts, self.index[index], [self.functions[number] for number in index], self._vocabulary)
+        """A part goes with its last sequence, as its options may be the ones that do not fit V."""
+        rows = self.index[index]
+        part_of = np.arange(len(self.parts)).repeat([part.shape[0] for part in self.parts])
+        is_used = np.bincount(part_of[rows], minlength=len(self.parts)) > 0
+        parts = list(itertools.compress(self.parts, is_used)) or self.parts
+        functions = [self.functions[number] for number in index]
+        return Draws(parts, is_used[part_of].cumsum()[rows] - 1, functions, self._vocabulary)
 
     def joined(self, other: "Draws", mask_id: int) -> "Draws":
         """Options that do not fit V are refused now, as the next step would fail for every sequence."""
@@ -140,6 +147,7 @@ class Draws:
         if masks[0] is not None:
             fields["allowed"] = self._stacked(masks, shape).expand(*shape, -1)  # type: ignore[arg-type]
         biases = [part.settings.bias for part in self.parts]
+        biases = [None if one is None else sources.checked_bias(one, vocabulary) for one in biases]
         bias = None
         if any(one is not None for one in biases):
             zero = torch.zeros(1, 1, 1, dtype=torch.float16, device=CPU)

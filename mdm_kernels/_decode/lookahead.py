@@ -45,12 +45,12 @@ class Lookahead:
     def step(self, state: State, history: Steps) -> bool:
         self._started = time.perf_counter()
         state.active = None
-        chain = [self._link(state, self._stepper.query(state))] if state.drafts is None else state.drafts[0]
+        chain = [self._link(state, self._stepper.sampler.query(state))] if state.drafts is None else state.drafts[0]
         chain = chain if self._live is None else chain[: len(self._live)]
         logits, rows = self._call(chain)
         first = state.clocks
         for depth, (link, own_rows) in enumerate(zip(chain, rows.unbind(), strict=True)):
-            query = self._stepper.query(state)
+            query = self._stepper.sampler.query(state)
             is_next = link.live
             if depth:
                 is_next = (state.tokens == link.tokens).all(1) & (query.t == link.t) & ~state.finished
@@ -112,12 +112,12 @@ class Lookahead:
 
     def _draft(self, state: State, logits: Tensor, rows: Tensor, taken: Tensor) -> list[_Link]:
         state.active = None
-        query = self._stepper.query(state)
+        query = self._stepper.sampler.query(state)
         chain = [self._link(state, query)]
         for stale in self._stale_rows(state, rows, taken):
             if not self._advance(state, query, logits, stale, chain[-1].live, None):
                 break
-            query = self._stepper.query(state)
+            query = self._stepper.sampler.query(state)
             chain.append(self._link(state, query))
         return chain
 

@@ -62,3 +62,14 @@ class Sampler(abc.ABC):
     def for_run(self, state: State) -> "Sampler":
         """The sampler that does the work, for a class whose options choose among several."""
         return self
+
+
+class Wrapper(Sampler):
+    """Takes the steps of another sampler, once that has been through `init`."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self.remasks = sampler.remasks
+        self.starts_from_noise = sampler.starts_from_noise
+        self.takes_any_mask_id = sampler.takes_any_mask_id
+        self.has_fixed_order = sampler.has_fixed_order

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from mdm_kernels._core import checks, devices, rules, sources
+from mdm_kernels._core import devices, rules, sources
 from mdm_kernels._core.kernels import Canvas, Rule, RunIds, Scores
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import MAX_STEPS
@@ -17,14 +16,14 @@ from mdm_kernels._core.rng import RngKeys
 from mdm_kernels._decode import stopping, trees
 from mdm_kernels._decode.batch import Batch, row_name
 from mdm_kernels._decode.blocks import Array
+from mdm_kernels._decode.checked import checked
 from mdm_kernels._decode.constrained import Constrained
 from mdm_kernels._decode.draws import scaled_temperature
-from mdm_kernels._decode.inputs import has_a_row_each
 from mdm_kernels._decode.logits import Logits, StepRunner
 from mdm_kernels._decode.model import Which
 from mdm_kernels._decode.processing import needs_pytorch, with_process
 from mdm_kernels._decode.record import Steps
-from mdm_kernels._decode.sampler import Query, Sampler
+from mdm_kernels._decode.sampler import Query
 from mdm_kernels._decode.state import State
 
 
@@ -34,7 +33,9 @@ class Stepper:
     def __init__(self, batch: Batch, finished: Array, calls: int, *, has_graph: bool, has_lookahead: bool) -> None:
         """`calls` is the number of model calls that the run has made."""
         state = batch.state
-        self.sampler = batch.setup.sampler
+        self.sampler = checked(batch.setup.sampler, state, has_lookahead or needs_pytorch(batch.setup.process))
+        if any(batch.guides) or batch.setup.watch:
+            self.sampler = Constrained(self.sampler, batch.guides, batch.setup.watch)
         self.model = batch.model()
         self._draws = batch.draws
         self._errors = batch.errors
@@ -42,17 +43,7 @@ class Stepper:
         self._process = batch.setup.process
         self._has_stop = state.stop.shape[1] > 0
         self._has_lookahead = has_lookahead
-        self._is_users = not _is_ours(self.sampler.update)  # If so, it may change what it is given in place.
-        self._may_undo = has_lookahead or needs_pytorch(self._process)
         self._copies_t = True  # Until the denoiser is seen to leave it alone. The history holds the original.
-        if self._is_users:
-            _check_carry(self.sampler, state)
-        self.query = self.sampler.query
-        if not _is_ours(self.query):
-            self.query = functools.partial(_checked_query, self.sampler)
-        if any(batch.guides) or batch.setup.watch:
-            self.sampler = Constrained(self.sampler, self.query, batch.guides, batch.setup.watch)
-            self.query = self.sampler.query
         self._seeds = PerRow(state.key, state.tokens.shape[1])
         self._vocabulary = 0
         self._asked: Tensor | None = None
@@ -93,7 +84,7 @@ class Stepper:
 
     def step(self, state: State, history: Steps) -> bool:
         """Returns whether any sequence may have finished."""
-        query = self.query(state)
+        query = self.sampler.query(state)
         running = self._running
         window = None if self.model.cache is None else state.window
         if running is None:
@@ -121,7 +112,7 @@ class Stepper:
             history.append((state.clock, query.t, query.progress, seen))
         logits = self._logits(state, query.positions, values, picks, is_draft=history is None)
         carry = state.carry
-        ends = self._update_as_user(state, logits) if self._is_users else self.sampler.update(state, logits)
+        ends = self.sampler.update(state, logits)
 
         timetable = state.timetable
         if timetable is None:
@@ -143,19 +134,6 @@ class Stepper:
         if has_failed is not None and history is not None and self._explains:
             self._explain(state, logits, has_failed)
         return True
-
-    def _update_as_user(self, state: State, logits: Logits) -> Tensor | None:
-        """The sampler gets no tensor that a kernel or a later step relies on, other than the tokens."""
-        carry = state.carry
-        if self._may_undo:
-            state.carry = trees.map_tensors(torch.clone, carry)
-        logits.positions = logits.positions.clone()
-        state.forget()
-        ends = self.sampler.update(state, logits)
-        state.forget()
-        if carry is None and state.carry is not None:  # Sequences at different steps share one tensor.
-            raise ValueError(f"{type(self.sampler).__name__} sets state.carry, so its init must return the first one")
-        return None if ends is None else checks.flags("the result of update", ends, state.key.shape, state.key.device)
 
     def _advance(self, state: State, ends: Tensor | None, has_failed: Tensor | None) -> bool:
         """End blocks and sequences. Returns False if none is known to have ended."""
@@ -240,10 +218,6 @@ def _fit_rule(params: SamplingParams, vocabulary: int, rule: Rule) -> Rule:
     return rule._replace(last=RunIds(rule.last))
 
 
-def _is_ours(method: object) -> bool:
-    return method.__module__.startswith("mdm_kernels.")
-
-
 def _either(first: Any, second: Any) -> Any:
     """The union of two sets of flags, where None has none."""
     if first is None:
@@ -254,38 +228,3 @@ def _either(first: Any, second: Any) -> Any:
 def _any_active(state: State, flags: Tensor | None) -> bool:
     """On a GPU this is a host sync."""
     return flags is not None and True in (flags if state.active is None else flags & state.active).tolist()
-
-
-def _check_carry(sampler: Sampler, state: State) -> None:
-    """Anything else could not follow its sequence. The arrays are those of our own samplers, for a subclass."""
-    for leaf in tree_leaves(state.carry):
-        if not (isinstance(leaf, np.ndarray | None) or has_a_row_each(leaf, len(state.key))):
-            raise ValueError(f"the carry of {type(sampler).__name__} must hold tensors [B, ...] only, got {leaf!r}")
-
-
-def _checked_query(sampler: Sampler, state: State) -> Query:
-    """Kernels trust their positions. On a GPU, where looking would be a host sync, wrong ones are left out."""
-    state.forget()
-    query = sampler.query(state)
-    state.forget()
-    device = state.tokens.device
-    positions = checks.integers("a query's positions", query.positions, device).contiguous()
-    if positions.dim() != 2 or len(positions) != len(state.tokens) or not positions.shape[1]:
-        raise ValueError(f"a query's positions must have shape [{len(state.tokens)}, n], got {list(positions.shape)}")
-    may_ask = state.window if sampler.remasks else state.masks()
-    is_open = torch.zeros_like(state.tokens).scatter_add_(1, may_ask.clamp(min=0), (may_ask >= 0).long()).bool()
-    inside = positions.clamp(0, is_open.shape[1] - 1)
-    is_valid = is_open.gather(1, inside) & (inside == positions)
-    if devices.can_look_at(positions) and (~is_valid & (positions != -1) & ~state.finished[:, None]).any():
-        raise ValueError(
-            f"{type(sampler).__name__} asked for a position that is not a mask of the current block. "
-            "With remasks = True it may ask for any position of that block"
-        )
-    progress = None if query.progress is None else _by_sequence("progress", query.progress, torch.float64, state)
-    return Query(positions.where(is_valid, -1), _by_sequence("t", query.t, torch.float32, state), progress)
-
-
-def _by_sequence(name: str, value: Tensor | float, dtype: torch.dtype, state: State) -> Tensor:
-    """A copy [B], as the history keeps it."""
-    values = checks.over_leading(f"a query's {name}", value, state.key.shape) if isinstance(value, Tensor) else value
-    return torch.zeros_like(state.key, dtype=dtype).add_(values)

@@ -444,3 +444,32 @@ def test_an_empty_batch_can_be_steered_and_has_no_loss(shape):
     steered = mk.steer(steady, x, mask_id=MASK, particles=3)
     assert (steered.tokens.shape, steered.ess.tolist()) == (shape, [3] * len(x))
     assert mk.loss(steady, x, mask_id=MASK).tolist() == [0] * len(x)
+
+
+def test_dropping_a_sequence_drops_its_options_that_do_not_fit_the_vocabulary():
+    def flat(x, t):
+        return torch.zeros(*x.shape, 3)
+
+    run = mk.Run(flat, [[3, 3]], mask_id=3, seed=[0])
+    run.add([[3, 3, 3]], bias=torch.zeros(5), seed=[1])
+    run.add([[3]], bias=torch.tensor([0.0, 0.0, 99.0]), seed=[2])
+    with pytest.raises(ValueError, match="bias must have V = 3"):
+        run.step()
+    run.take([2, 0])
+    assert run.finish().tokens[0, 0] == 2
+
+
+def test_lookahead_has_the_rows_of_a_planned_sampler_that_asks_for_others():
+    class AllAtOnce(mk.samplers.Planned):
+        def plan(self, state, blocks):
+            return blocks.rank // 9, blocks.rank.double()
+
+        def query(self, state):
+            return mk.samplers.Query(state.masks(), state.time())
+
+        def upcoming(self, state, steps):
+            return state.window[:, :1]
+
+    run = mk.Run(lambda x, t: torch.zeros(*x.shape, 3), [[3, 3, 3]], mask_id=3, sampler=AllAtOnce(), lookahead=2)
+    run.step()
+    assert run.done
