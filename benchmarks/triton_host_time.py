@@ -42,7 +42,7 @@ cudaError_t idle_launch(Arguments... arguments) {
 def _build(folder: Path) -> None:
     (folder / "idle.h").write_text(_IDLE_LAUNCH)
     includes = f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}", "-include", folder / "idle.h"
-    units = *builds.kernel_units(builds.CSRC), builds.CSRC / "cuda/module.cpp", builds.EMULATOR / "scheduler.cpp"
+    units = *builds.kernel_unit(builds.CSRC, folder), builds.CSRC / "cuda/module.cpp", builds.EMULATOR / "scheduler.cpp"
     flags = *builds.HOST_FLAGS, "-O2", "-shared", "-fPIC", "-fvisibility=hidden"
     builds.run(builds.compiler("g++"), *flags, *includes, *units, "-o", folder / "idle.so")
 
@@ -52,6 +52,7 @@ class IdleCuda(Cuda):
         path = builds.cached("cuda-idle", [*builds.sources(builds.EMULATOR), _IDLE_LAUNCH], _build) / "idle.so"
         loader = importlib.machinery.ExtensionFileLoader("idle._cuda_native", str(path))
         self._native = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
+        loader.exec_module(self._native)
 
     def problem_with(self, device: torch.device) -> None:
         return None

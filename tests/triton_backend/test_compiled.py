@@ -46,12 +46,14 @@ def loses_float64(name, facts):
 
 
 def has_narrow_loads(name, facts):
-    """The only small loads are guarded: one look at the table of excluded ids, and the bytes of `allowed`."""
+    """The only small loads are one look at the table of excluded ids, and one of `allowed` for each token."""
     if "loop" not in facts:
         return False
-    loads = [opcode for opcode in facts["loop"] if opcode.startswith("LDG")]
-    guarded = [opcode for opcode in facts["guarded_loads"] if not (name.startswith("allowed") and ".U8" in opcode)]
-    return not loads or any(".128" not in opcode for opcode in loads) or len(guarded) > 1
+    loads = {opcode: count for opcode, count in facts["loop"].items() if opcode.startswith("LDG")}
+    narrow = sum(count for opcode, count in loads.items() if ".128" not in opcode)
+    # No shift needs the last token of the following group, so ptxas halves that load of float64.
+    expected = facts["tokens"] if name.startswith("allowed") else facts["tokens"] // 8 * name.startswith("float64")
+    return narrow == sum(loads.values()) or narrow > expected or len(facts["guarded_loads"]) > 1
 
 
 def faults(kernels):

@@ -51,10 +51,12 @@ def values(call: Call, row: Row, tokens: Tensor, mask: Tensor, LOAD: tl.constexp
 
 @jit
 def only_allowed(call: Call, row: Row, x: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
-    if call.plan.allowed == tl.int32:
-        x = tl.where(tl.load(row.allowed + (tokens >> 5), mask) & 1 << (tokens & 31) != 0, x, call.plan.nothing)
-    elif call.plan.allowed == tl.uint8:
-        x = tl.where(tl.load(row.allowed + tokens, mask) != 0, x, call.plan.nothing)
+    if call.plan.allowed is not None:
+        if call.plan.allowed == tl.int32:
+            flags = tl.load(row.allowed + (tokens >> 5), mask) & 1 << (tokens & 31)
+        else:
+            flags = tl.load(row.allowed + tokens, mask)
+        x = tl.where(flags != 0, x, call.plan.nothing)
     return x
 
 
