@@ -82,8 +82,13 @@ struct Window {
   int width = 0;
   PerRow<int64_t> counts;
   const bool* flags = nullptr;
+  int64_t* left = nullptr;
 
-  MDM_FIELDS(width, counts, flags)
+  MDM_INLINE void write_left(int sequence, int valid, int revealed) const {
+    if (left && valid > 0) left[sequence] = valid - revealed;
+  }
+
+  MDM_FIELDS(width, counts, flags, left)
 };
 
 struct Selection {

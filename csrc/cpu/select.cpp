@@ -181,8 +181,11 @@ class Selector {
 
   void reveal() {
     std::vector<int64_t> to_rescore(call_.rescores() ? call_.size() : 0, -1);
-    for (const Ranking& ranking : rankings_) {
-      for (int rank = 0, count = ranking.put_revealed_first(); rank < ranking.size(); ++rank) {
+    for (int sequence = 0; sequence < call_.sequences(); ++sequence) {
+      const Ranking& ranking = rankings_[sequence];
+      const int count = ranking.put_revealed_first();
+      call_.window.write_left(sequence, ranking.size(), count);
+      for (int rank = 0; rank < ranking.size(); ++rank) {
         const Candidate& own = ranking[rank];
         const int64_t place = call_.write(own.entry, places_[own.entry], own.token, own.logprob, rank < count);
         if (place >= 0) to_rescore[own.entry] = place;

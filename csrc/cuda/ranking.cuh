@@ -43,6 +43,7 @@ class Ranking {
       if (is_rules_order) break;
     }
     const uint32_t revealed = count(1);
+    if (threadIdx.x == 0) call_.window.write_left(sequence_, size_, revealed);
     for (uint32_t rank = threadIdx.x; rank < size_; rank += blockDim.x) {
       const int64_t n = entry(rank);
       const double logprob = stats_of(n).logprob;

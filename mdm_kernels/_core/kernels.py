@@ -206,6 +206,8 @@ class Window(NamedTuple):
     width: int
     counts: int | PerRow  # By sequence: how many to reveal, or with a limit the least number. A negative one is 0.
     flags: Tensor | None = None  # bool, by place.
+    # int64, by sequence. One that has valid candidates gets the number of those that were not revealed.
+    left: Tensor | None = None
 
 
 class Outcome(enum.IntEnum):

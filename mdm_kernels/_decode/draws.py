@@ -115,9 +115,7 @@ class Draws:
     def joined(self, other: "Draws", mask_id: int) -> "Draws":
         """Options that do not fit V are refused now, as the next step would fail for every sequence."""
         if self._vocabulary:
-            for_vocabulary(other.common.params, self._vocabulary, mask_id)
-            if other.common.bias is not None:
-                sources.checked_bias(other.common.bias, self._vocabulary)
+            _fitted(other.common, self._vocabulary, mask_id)
         own = self.parts if len(self.index) else []
         index = np.concatenate([self.index, other.index + sum(part.shape[0] for part in own)])
         copies = trees.map_tensors(_copied, other.parts)  # A server may fill one buffer for each request.
@@ -133,7 +131,7 @@ class Draws:
         return settings_on_host(self.common) if to_host else self.common
 
     def _merged(self, shape: tuple[int, int], vocabulary: int, mask_id: int) -> Settings:
-        each = [for_vocabulary(part.settings.params, vocabulary, mask_id) for part in self.parts]
+        each = [_fitted(part.settings, vocabulary, mask_id) for part in self.parts]
         fields: dict[str, Any] = {"exclude": tuple(sorted(set.intersection(*({*params.exclude} for params in each))))}
         for name, keyword in NUMBERS.items():
             values = [getattr(params, name) for params in each]
@@ -147,7 +145,6 @@ class Draws:
         if masks[0] is not None:
             fields["allowed"] = self._stacked(masks, shape).expand(*shape, -1)  # type: ignore[arg-type]
         biases = [part.settings.bias for part in self.parts]
-        biases = [None if one is None else sources.checked_bias(one, vocabulary) for one in biases]
         bias = None
         if any(one is not None for one in biases):
             zero = torch.zeros(1, 1, 1, dtype=torch.float16, device=CPU)
@@ -191,6 +188,13 @@ def scaled_temperature(params: SamplingParams, factors: Tensor, length: int) -> 
     else:
         scaled = own * factors
     return params._replace(temperature=PerRow(scaled.view(-1), length // scaled.shape[1]))
+
+
+def _fitted(settings: Settings, vocabulary: int, mask_id: int) -> SamplingParams:
+    """It raises if an option does not fit V."""
+    if settings.bias is not None:
+        sources.checked_bias(settings.bias, vocabulary)
+    return for_vocabulary(settings.params, vocabulary, mask_id)
 
 
 def _copied(values: Tensor) -> Tensor:

@@ -93,14 +93,15 @@ class Logits:
             rules.check_noisy(checked)
             checks.shaped("noise", checks.tensor("noise", noise, device), batch)
         own_noise = None if noise is None else Noise(noise.double(), rules.noise_is_on_log(rule.get("rank")))
+        self.runner.state.note_write()  # The query may have left some masks out.
         return self.select(checked, count, own_noise).outcomes.view_as(self.positions) == Outcome.REVEALED
 
     def select(self, rule: Rule, count: int | Tensor, noise: Noise | None = None) -> Selected:
-        """`reveal_best`, with checked arguments."""
+        """`reveal_best`, with checked arguments, after a query for all of the block's masks."""
         runner = self.runner
-        runner.state.note_write()
         rule = self.fit_rule(rule)
-        window = Window(self.positions.shape[1], count if isinstance(count, int) else PerRow(count.contiguous(), 1))
+        counts = count if isinstance(count, int) else PerRow(count.contiguous(), 1)
+        window = Window(self.positions.shape[1], counts, None, runner.state.note_select())
         request = Request(self.recorded, runner.canvas)
         if noise is None:
             selected = runner.select(request, rule, window)

@@ -110,6 +110,11 @@ class State:
     @property
     def masks_left(self) -> Tensor:
         """int64 [B]: the number of masks in the current block."""
+        return self.mask_counts.clone()
+
+    @property
+    def mask_counts(self) -> Tensor:
+        """`masks_left` with no copy. A selection changes it in place."""
         if self._masks_left is None:
             self._masks_left = self.tokens.gather(1, self._columns).eq_(self._mask_ids).sum(1)  # Bools sum slowly.
         return self._masks_left
@@ -141,7 +146,7 @@ class State:
     def time(self) -> Tensor:
         """float32 [B]: the time at which the schedule's mask rate is the current block's share of masks."""
         return self._block_times.take(
-            self.masks_left if self.key.shape[0] == 1 else self.masks_left + self._time_starts
+            self.mask_counts if self.key.shape[0] == 1 else self.mask_counts + self._time_starts
         )
 
     def uniforms(self, positions: Tensor, index: int | Tensor) -> Tensor:
@@ -250,6 +255,11 @@ class State:
     def _time_starts(self) -> Tensor:
         return self.sequences * self.times.shape[2]
 
+    def note_select(self) -> Tensor | None:
+        """`note_write`, for a selection among all of the block's masks. It keeps the returned count up to date."""
+        self._masks = None
+        return self._masks_left
+
     def note_write(self) -> None:
         self._masks = self._masks_left = None
 
@@ -286,6 +296,7 @@ class State:
         state.tokens = self.tokens.clone()
         state.order = self.order.clone()
         state.logprobs = self.logprobs.clone()
+        state.note_write()
         return state
 
     def joined(self, other: "State", pad_id: int) -> "State":

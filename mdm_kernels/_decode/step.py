@@ -116,7 +116,7 @@ class Stepper:
 
         timetable = state.timetable
         if timetable is None:
-            ends = state.masks_left.logical_not() if ends is None else ends
+            ends = state.mask_counts.logical_not() if ends is None else ends
         elif type(state.clock) is not int:
             ends = state.now(timetable.ends)
         elif state.clock in timetable.ending_steps:

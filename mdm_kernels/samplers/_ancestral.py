@@ -157,4 +157,4 @@ class _CappedRace(Sampler):
             seed, offset, ids = logits.runner.keys  # Each further race has fresh noise.
             offset = offset._replace(values=offset.values + 1) if isinstance(offset, PerRow) else offset + 1
             logits.runner.keys = RngKeys(seed, offset, ids)
-        state.carry = _Race(table, tick * (state.masks_left > 0))
+        state.carry = _Race(table, tick * (state.mask_counts > 0))

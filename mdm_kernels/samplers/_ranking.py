@@ -115,17 +115,17 @@ class Adaptive(Sampler):
 
     def update(self, state: State, logits: Logits) -> Tensor | None:
         ranking = self._ranking
-        noise = Noise(state.of_step(state.carry.noise, state.masks_left), ranking.on_log) if ranking.noise else None
+        noise = Noise(state.of_step(state.carry.noise, state.mask_counts), ranking.on_log) if ranking.noise else None
         logits.select(ranking.rule, self._least(state), noise)
         return None
 
     def _least(self, state: State) -> int | Tensor:
         if self._ranking.counts != "equal":
-            return state.of_step(state.carry.rest, state.masks_left)
+            return state.of_step(state.carry.rest, state.mask_counts)
         if self._ranking.steps is None:
             return 1
         steps_left = (state.of_block(state.carry.steps) - state.block_step).clamp(min=1)
-        return (state.masks_left + steps_left - 1) // steps_left
+        return (state.mask_counts + steps_left - 1) // steps_left
 
 
 class Editing(Adaptive):
@@ -145,7 +145,7 @@ class Editing(Adaptive):
 
     def update(self, state: State, logits: Logits) -> Tensor:
         before = state.tokens_at(logits.positions)
-        was_full = state.masks_left == 0
+        was_full = state.mask_counts == 0
         known = logits.only(before != state.mask_id)
         draws = ranks.confident_draws(known, self._threshold, self._scores).view_as(before)
         edits = (draws >= 0) & (draws != before)
@@ -154,4 +154,4 @@ class Editing(Adaptive):
         extra_steps = (state.carry.extra_steps + 1) * was_full
         state.carry = state.carry._replace(extra_steps=extra_steps)
         is_still = was_full & ~edits.any(1)
-        return is_still | ((state.masks_left == 0) & (extra_steps >= self._extra_steps))
+        return is_still | ((state.mask_counts == 0) & (extra_steps >= self._extra_steps))

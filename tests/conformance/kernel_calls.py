@@ -65,8 +65,10 @@ def assert_draw_agrees(target, rows, params=LOGITS, keys=KEYS, **request):
 def assert_select_agrees(target, rows, rule, window, params=LOGITS, keys=KEYS, drawn=None, **request):
     """Returns the target's result. A canvas is left as the target wrote it."""
     own_request = copied(request)
-    expected = REFERENCE.run("select", rows, params, keys, Request(**own_request), rule, window, drawn)
+    own_window, window = (window._replace(left=torch.full((rows.size // window.width,), -7)) for _ in range(2))
+    expected = REFERENCE.run("select", rows, params, keys, Request(**own_request), rule, own_window, drawn)
     actual = target.run("select", rows, params, keys, Request(**request), rule, window, drawn)
+    assert torch.equal(window.left, own_window.left)
     assert torch.equal(actual.tokens, expected.tokens)
     assert torch.equal(actual.outcomes, expected.outcomes)
     assert expected.all_valid or not actual.all_valid

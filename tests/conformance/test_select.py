@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from mdm_kernels._core.kernels import Drawn, Limit, Outcome, Rank, Rows, RowStats, Rule, Scores, Window
+from mdm_kernels._core.kernels import Drawn, Limit, Outcome, Rank, Request, Rows, RowStats, Rule, Scores, Window
 from mdm_kernels._core.keywords import PerRow
 from mdm_kernels._core.limits import DTYPES, FORMATS
 from mdm_kernels._core.params import SamplingParams
@@ -58,6 +58,14 @@ def test_each_rule(kernel, rule, vocabulary):
     canvas.tokens[0, 1] = 9
     params = SamplingParams(temperature=0.8, exclude=(1,))
     assert_select_agrees(kernel, rows, rule, Window(width, 2), params, canvas=canvas, scores=rule.scores)
+
+
+def test_the_candidates_that_are_left_are_counted(target):
+    flags = torch.tensor([1, 1, 1, 0, 0, 0, 1, 0, 1]).bool()
+    window = Window(3, 1, flags, torch.full((3,), -7))
+    rows = all_rows(two_tokens(0.6, 0.99, 0.7, *[0.99] * 6))
+    target.run("select", rows, GREEDY, RngKeys(0), Request(), Rule(limit=Limit.THRESHOLD, value=0.9), window, None)
+    assert window.left.tolist() == [2, -7, 0]
 
 
 @each_rule

@@ -108,6 +108,9 @@ def select(
     revealed = _revealed(rows, keys, rule, window, drawn).view(-1)
     invalid = (places >= 0) & (drawn.tokens < 0)
 
+    if window.left is not None:
+        valid, shown = (flags.view(-1, window.width).sum(1) for flags in (drawn.tokens >= 0, revealed))
+        window.left.copy_(torch.where(valid > 0, valid - shown, window.left))
     if canvas is not None:
         write(canvas, places[invalid], drawn.tokens[invalid], None)
         if request.scores in (Scores.NONE, rule.scores):

@@ -173,7 +173,9 @@ class Triton(Backend):
         records = request.canvas is not None and request.canvas.logprobs is not None
         rescored = records and request.scores not in (Scores.NONE, rule.scores)
         lowered = rule._replace(last=id_set(rule.last, results.device))
-        selection = _select.Selection(lowered, width, window.counts, scored, rescored, results, *arrays, revealed)
+        selection = _select.Selection(
+            lowered, width, window.counts, window.left, scored, rescored, results, *arrays, revealed
+        )
         arguments = flattener(_select.Selection)(selection)
         plan = rank_plan(plans.classes if rule.counted >= 0 else _PLAIN, width, draw.machine.coarse)
         may_doubt = drawn is None and rule.rank != Rank.RANDOM and not (plans.scan.short or request.force_float64)

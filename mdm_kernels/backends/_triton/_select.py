@@ -53,6 +53,7 @@ class Selection(NamedTuple):
     rule: Rule
     width: Int32
     counts: Integers
+    left: Int64s
     scored: Switch  # The canvas gets the draw's log-probabilities.
     rescored: Switch  # Another draw will write the revealed tokens.
     results: Int64s
@@ -239,3 +240,5 @@ def rank(call: Call, selection: Selection, phases: "Int32", span: "Int32") -> No
             _queue_those_in_doubt(call, selection, start, valid, fewest, most)
         else:
             _reveal(call, selection, start, most)
+            if selection.left:
+                tl.store(selection.left + start // selection.width, valid - most, valid > 0)
