@@ -35,7 +35,7 @@ FEW_OPS = 12
 BLOCK_END_OPS = 32
 
 PACKS = "a denoiser with logits_at gets only the masks, which are found and packed on the device"
-LOOKS = "it counts the masks that are left, and the host must see whether a block has ended"
+LOOKS = "the host must see whether a block has ended, and any further ops find its masks or their share of the steps"
 REMASKS = "it masks tokens again, and keeps the state for replay"
 COINS = "its coins and their float64 arithmetic are PyTorch's ops, around the kernels"
 RANKS = "noise or scores of several calls are ranked by PyTorch's sort, with near ties read again in float64"
@@ -63,16 +63,16 @@ BUDGETS = {
     "confidence in steps + logits_at": Budget(14, 0, PACKS),
     "noisy": Budget(66, 0, RANKS),
     "noisy + logits_at": Budget(76, 0, RANKS),
-    "threshold": Budget(13, 1, LOOKS),
-    "threshold + logits_at": Budget(19, 1, LOOKS),
-    "threshold in steps": Budget(20, 1, LOOKS),
-    "dream's counts": Budget(15, 1, LOOKS),
+    "threshold": Budget(10, 1, LOOKS),
+    "threshold + logits_at": Budget(16, 1, LOOKS),
+    "threshold in steps": Budget(17, 1, LOOKS),
+    "dream's counts": Budget(12, 1, LOOKS),
     "editing": Budget(54, 1, EDITS),
     "mask-predict": Budget(84, 0, RANKS),
     "p2": Budget(88, 0, RANKS),
     "sedd": Budget(56, 1, COINS),
     "uniform": Budget(155, 0, COINS),
-    "entropy bound": Budget(123, 1, BOUNDS),
+    "entropy bound": Budget(122, 1, BOUNDS),
     "first hitting + guidance": Budget(8, 0),
     "first hitting + a penalty": Budget(9, 0),
     "first hitting + a bias": Budget(5, 0),
@@ -85,8 +85,8 @@ BUDGETS = {
     "confidence + guidance": Budget(6, 0),
     "confidence + a penalty": Budget(7, 0),
     "confidence + lookahead": Budget(147, 1, DRAFTS),
-    "threshold + guidance": Budget(16, 1, LOOKS),
-    "threshold + lookahead": Budget(169, 1, DRAFTS),
+    "threshold + guidance": Budget(13, 1, LOOKS),
+    "threshold + lookahead": Budget(160, 1, DRAFTS),
     "first hitting + mdm": Budget(6, 0),
     "first hitting + block-causal mdm": Budget(6, 0),
     "first hitting + masked lm": Budget(6, 1, HF),
