@@ -210,9 +210,10 @@ class ClassRow {
       const int next_size = b + 1 < blocks_ ? read_block(b + 1, buffers[(b + 1) % 2]) : 0;
       // The reader's own prefetches come in bursts, which would stall it.
       const int64_t bytes = element_bytes(reader_.stored.format);
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(reader_.stored.data) + (b + 5) * bytes * kBlock;
-      const auto prefetch = [=](int i) { __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * bytes)); };
-      const BlockSums sums = sum_block(values, size, top, tempering_, cutoff_, prefetch);
+      const auto meanwhile = [data = reader_.stored.data, ahead = (b + 5) * bytes * kBlock, bytes](int i) {
+        prefetch(data, ahead + i * bytes, 1);
+      };
+      const BlockSums sums = sum_block(values, size, top, tempering_, cutoff_, meanwhile);
       size = next_size;
       block_tops_[b] = sums.top;
       block_masses_[b] = sums.mass;

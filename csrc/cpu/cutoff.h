@@ -17,14 +17,15 @@ class Filters {
         own_(own),
         scratch_(scratch),
         weighs_(sizeof(Real) == 4 && own.top_p < 1 && (own.top_k == 0 || job.params.top_p_first)),
-        weighed_(job, own.temperature, weighs_ ? scratch + Nucleus::doubles(job) : nullptr) {}
+        weighed_(job, own.temperature, weighs_ ? scratch + Nucleus<Real>::doubles(job) : nullptr),
+        nucleus_(job, row, weighed_, own, weighs_ ? scratch : nullptr) {}
 
   // What top-p would like the survey to visit, or null.
   MDM_INLINE WeighedRow* weighed_row() { return weighs_ ? &weighed_ : nullptr; }
 
   // Sets the cutoff of the surveyed row. Returns whether it has also finished `masses`, which may be null.
-  // With `may_be_unsure`, it may set their `unsure` in place of settling a close call.
-  __attribute__((noinline)) bool apply(Masses<Real>* masses, bool may_be_unsure) {
+  // Which of two faint tokens ends a nucleus seldom changes the token drawn, so it may leave the masses `unsure`.
+  __attribute__((noinline)) bool apply(Masses<Real>* masses) {
     const double by_count = own_.top_k > 0 ? top_k_cutoff() : row_.nothing;
     const double by_ratio =
         own_.min_p > 0 ? min_p_cutoff(row_.top, own_.min_p, own_.temperature, params_.weights) : row_.nothing;
@@ -41,12 +42,11 @@ class Filters {
     }
     if constexpr (sizeof(Real) == 4) {
       if (weighs_ && Exp32(own_.temperature).octaves(row_.top) <= Exp32::kMaxOctave / 2) {
-        Nucleus nucleus(job_, row_, weighed_, own_.temperature, scratch_);
         const bool is_alone = fmax(by_count, by_ratio) == row_.nothing;
-        if (nucleus.find(own_.top_p, params_.drop_crossing, may_be_unsure && masses && is_alone, crossing)) {
-          cut(kept_from(crossing));
-          const bool has_masses = masses && fmax(by_count, by_ratio) <= crossing;
-          if (has_masses) nucleus.give_masses(*masses);
+        if (nucleus_.find(masses && is_alone && !job_.request.cutoffs)) {
+          cut(kept_from(nucleus_.crossing));
+          const bool has_masses = masses && fmax(by_count, by_ratio) <= nucleus_.crossing;
+          if (has_masses) nucleus_.give_masses(*masses);
           return has_masses;
         }
       }
@@ -54,6 +54,15 @@ class Filters {
     double whole;
     cut(kept_from(crossing_among(least, whole).value));
     return false;
+  }
+
+  // Makes the cutoff and the masses sure. Returns false if it cannot.
+  __attribute__((noinline)) bool settle(Masses<float>& masses) {
+    row_.set_cutoff(row_.nothing);
+    if (!nucleus_.settle()) return false;
+    row_.set_cutoff(kept_from(nucleus_.crossing));
+    nucleus_.give_masses(masses);
+    return true;
   }
 
  private:
@@ -64,6 +73,7 @@ class Filters {
   double* const scratch_;
   const bool weighs_;
   WeighedRow weighed_;
+  Nucleus<Real> nucleus_;
 
   MDM_INLINE double kept_from(double crossing) const {
     return params_.drop_crossing && crossing < row_.top ? nextafter(crossing, kInfinity) : crossing;

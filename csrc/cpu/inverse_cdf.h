@@ -11,9 +11,10 @@ namespace {
 // The first index at which `before` plus the weights so far exceeds the target, or the last positive weight if rounding
 // leaves them short. Adds the weights before it to `before`.
 MDM_INLINE int crossing(const double* weights, int count, double target, double& before) {
+  constexpr int kStep = 2 * kLanes<double>;
   int i = 0;
-  for (; i + kLanes<double> < count; i += kLanes<double>) {
-    const double through = before + total(load(weights + i));
+  for (; i + kStep < count; i += kStep) {
+    const double through = before + total(load(weights + i) + load(weights + i + kLanes<double>));
     if (through > target) break;
     before = through;
   }
@@ -101,7 +102,8 @@ int invert_cdf(Row<Real>& row, Masses<Real>& masses, double u) {
     if (sizeof(Real) == 8) return found.token;
     const double doubt = margin(masses.rough, row.blocks, found.token / kBlock, u);
     if (found.clearance > doubt) return found.token;
-    const bool is_hopeless = found.clearance + doubt <= 0;
+    // Better masses seldom move the target far, so they would not make up for top-p's doubt.
+    const bool is_hopeless = found.clearance + (masses.unsure.mass > 0 ? 0 : doubt) <= 0;
     if (is_hopeless || refinements == kMostRefinements) return kUncertain;
     if (masses.rough == masses.mass) memcpy(masses.spare(), masses.mass, Scratch::padded(row.blocks) * sizeof(double));
     masses.rough = masses.spare();

@@ -38,10 +38,9 @@ struct Visitors {
   }
 };
 
-// Returns the token, kInvalid, or for floats kUncertain. Which of two faint tokens ends a nucleus seldom changes the
-// inverse CDF's token, so a first attempt `may_be_unsure` of that.
+// Returns the token, kInvalid, or for floats kUncertain.
 template <class Real>
-int draw_row(const Job& job, int64_t n, RowParams own, double* scratch, RowStats& stats, bool may_be_unsure = true) {
+int draw_row(const Job& job, int64_t n, RowParams own, double* scratch, RowStats& stats) {
   const Scores scores = job.request.scores;
   const bool greedy = own.temperature == 0, is_point = greedy && scores != Scores::kFiltered;
   const bool filtered = own.filtered() && !is_point;
@@ -77,14 +76,16 @@ int draw_row(const Job& job, int64_t n, RowParams own, double* scratch, RowStats
     return kUncertain;
   bool has_masses = false;
   if (filtered) {
-    has_masses = filters.apply(inverts && !processed ? &masses : nullptr, may_be_unsure && !job.request.cutoffs);
+    has_masses = filters.apply(inverts && !processed ? &masses : nullptr);
     if (job.request.cutoffs) job.request.cutoffs[n] = row.cutoff();
     if (!has_masses) row.revisit(&drawing);
   }
   if ((sums && !has_masses && !masses.finish(row)) || (raw_sums && !raw_masses.finish(row))) return kUncertain;
 
-  const int token = !draws ? row.first_top_token() : races ? race.winner : invert_cdf(row, masses, u);
-  if (token == kUncertain && masses.unsure.mass > 0) return draw_row<Real>(job, n, own, scratch, stats, false);
+  int token = !draws ? row.first_top_token() : races ? race.winner : invert_cdf(row, masses, u);
+  if constexpr (sizeof(Real) == 4) {
+    if (token == kUncertain && masses.unsure.mass > 0 && filters.settle(masses)) token = invert_cdf(row, masses, u);
+  }
   if (token == kUncertain || scores == Scores::kNone) return token;
   if (raw) row.set_cutoff(row.nothing);
   const Measures measures = raw || processed ? measure(row, raw ? raw_masses : masses, token, job.given(n))

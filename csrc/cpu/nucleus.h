@@ -13,6 +13,8 @@
 namespace mdm::cpu {
 namespace {
 
+// Only rows of floats use it.
+template <class Real>
 class Nucleus {
  public:
   // How much scratch memory it takes.
@@ -20,31 +22,61 @@ class Nucleus {
     return Scratch::row(job) * 5 / 2 + Scratch::padded(Scratch::blocks(job));
   }
 
-  MDM_INLINE Nucleus(const Job& job, Row<float>& row, WeighedRow& weighed, double temperature, double* scratch)
+  // `scratch` is null if nothing will be asked of it.
+  MDM_INLINE Nucleus(const Job& job, Row<Real>& row, WeighedRow& weighed, const RowParams& own, double* scratch)
       : row_(row),
         weighed_(weighed),
-        tempering_(false, temperature),
-        inside_(scratch, scratch + Scratch::row(job)),
-        tokens_(reinterpret_cast<int32_t*>(scratch + 2 * Scratch::row(job))),
-        block_light_(scratch + Scratch::row(job) * 5 / 2) {}
+        tempering_(false, own.temperature),
+        p_(own.top_p),
+        strictly_(job.params.drop_crossing),
+        inside_(scratch, scratch ? scratch + Scratch::row(job) : nullptr),
+        tokens_(scratch ? reinterpret_cast<int32_t*>(scratch + 2 * Scratch::row(job)) : nullptr),
+        block_light_(scratch ? scratch + Scratch::row(job) * 5 / 2 : nullptr) {}
 
-  // Finds the value at which the mass from the top reaches the share p, or with `strictly` passes it. Returns false if
-  // the sample misled it. With `may_be_unsure` it may leave the last few tokens in doubt, which `give_masses` reports.
-  bool find(double p, bool strictly, bool may_be_unsure, double& value) {
+  // The value at which the mass from the top reaches the share p, or with `drop_crossing` passes it.
+  double crossing = 0;
+
+  // Returns false if the sample misled it. With `may_be_unsure` it may leave the last few tokens in doubt, which
+  // `give_masses` reports.
+  bool find(bool may_be_unsure) {
     whole_ = weighed_.finish(row_);
-    const double tail = (1 - p) * whole_;
+    const double tail = (1 - p_) * whole_;
     Bracket bracket(weighed_, row_.blocks, tail, 2 * weight_of(row_.top));
     anchor_ = bracket.anchor();
     sum_the_light();
     for (double deviations = 2.5; deviations < 100; deviations *= 8) {
       range_ = bracket.range(light_ - tail, deviations);
       list_the_range();
-      if (select(p, strictly, may_be_unsure, value)) return true;
+      if (select(may_be_unsure)) return true;
     }
     return false;
   }
 
-  // After `find`, once the row has the cutoff that its value gives. They are made relative to the row's top.
+  // Finds the crossing again with every weight exact, from one that is inside the range. The row must have no cutoff.
+  __attribute__((noinline)) bool settle() {
+    const double value = crossing;
+    unsure_ = {};
+    Doubles whole = {}, higher = {};
+    Buffer<double> buffer;
+    for (int b = 0; b < row_.blocks; ++b) {
+      if (!row_.has_tokens(b)) continue;
+      const Block<double> block = row_.read(b, buffer);
+      tempering_.for_each(block.values, block.size, row_.top, [&](int i, Doubles, Doubles weights) {
+        whole += weights;
+        higher += load(block.values + i) > value ? weights : Doubles{};
+      });
+    }
+    gather();
+    inside_.weigh(tempering_, row_.top, row_.nothing);
+    inside_.discarded_above = total(higher);
+    for (int i = 0; i < count_; ++i) inside_.discarded_above -= inside_.values[i] > value ? inside_.weights[i] : 0;
+    const double target = p_ * total(whole);
+    const Crossing<double> found = inside_.select(target, strictly_);
+    crossing = found.value;
+    return is_inside(found, target);
+  }
+
+  // After `find`, once the row has the cutoff that the crossing gives. They are made relative to the row's top.
   __attribute__((noinline)) void give_masses(Masses<float>& masses) const {
     double *const kept = masses.mass, *const rough = masses.spare();
     for (int b = 0; b < row_.blocks; ++b) kept[b] = weighed_.masses[b] - block_light_[b];
@@ -74,10 +106,14 @@ class Nucleus {
  private:
   // A weight that differs from another's true one by this share is on the same side of it as its value is.
   static constexpr float kApart = 2 * kMassError;
+  // In bytes. A long row's weights are only in the last cache.
+  static constexpr int kAhead = 3 * kBlock * sizeof(float);
 
-  Row<float>& row_;
+  Row<Real>& row_;
   WeighedRow& weighed_;
   const Tempering tempering_;
+  const double p_;
+  const bool strictly_;
   Candidates<double, true> inside_;
   int32_t* const tokens_;      // Those inside the range, in no set order.
   double* const block_light_;  // Each block's mass below the anchor.
@@ -97,6 +133,7 @@ class Nucleus {
       Floats sums[kRuns];
 #pragma GCC unroll 4
       for (int run = 0; run < kRuns; ++run, weights += kRun) {
+        prefetch(weights, -kAhead, kRun * sizeof(float));
         RunSum sum;
         for_batch<8>([&](int k) { sum.add(k, if_lighter(load(weights + k * kLanes<float>), anchor)); });
         sums[run] = sum.value();
@@ -125,6 +162,7 @@ class Nucleus {
     const I32s end = I32s(U32s(splat(range_.high)) - shift);
     const float* const weights = weighed_.weights;
     for (int64_t first = 0, size = int64_t{row_.blocks} * kBlock; first < size; first += 64) {
+      prefetch(weights + first, kAhead, 64 * sizeof(float));
       uint64_t bits = 0;
       for_batch<16 / kLanes<float>>([&](int part) {
         const int start = 4 * part * kLanes<float>;
@@ -169,63 +207,45 @@ class Nucleus {
     return MDM_FAULT_SITE(crossing_inside, is_apart && found.before < target && target < found.through);
   }
 
-  bool select(double p, bool strictly, bool may_be_unsure, double& value) {
+  bool select(bool may_be_unsure) {
     if (count_ == 0) return false;
     gather();
-    const double target = p * whole_;
-    const Crossing<double> found = inside_.select(target, strictly);
+    const double target = p_ * whole_;
+    const Crossing<double> found = inside_.select(target, strictly_);
     if (!is_inside(found, target)) return false;
-    value = found.value;
-    const double of_sums = kSumError * ((1 - p) * whole_ + light_);
-    const double margin = (2 * p * (1 - p) * kWeightError + 16 * kRoundingMargin) * whole_ + of_sums;
+    crossing = found.value;
+    const double of_sums = kSumError * ((1 - p_) * whole_ + light_);
+    const double margin = (2 * p_ * (1 - p_) * kWeightError + 16 * kRoundingMargin) * whole_ + of_sums;
     const bool is_certain = (found.before == 0 || target - found.before > margin) && found.through - target > margin;
     if (MDM_FAULT_SITE(margin_of_top_p, is_certain)) return true;
-    return (may_be_unsure && bound_the_doubt(target, margin, strictly, value)) || select_in_float64(p, strictly, value);
+    return (may_be_unsure && bound_the_doubt(found, target, margin)) || settle();
   }
 
-  // The true crossing lies between those of the two ends of the margin. `value` becomes the one that keeps the fewest.
-  bool bound_the_doubt(double target, double margin, bool strictly, double& value) {
-    Crossing<double> ends[2];
+  // The true crossing lies between those of the two ends of the margin. It takes the one that keeps the fewest tokens.
+  bool bound_the_doubt(const Crossing<double>& found, double target, double margin) {
+    Crossing<double> ends[2] = {found, found};
     for (int end = 0; end < 2; ++end) {
       const double own_target = end ? target + margin : target - margin;
-      gather();
-      ends[end] = inside_.select(own_target, strictly);
+      if (!is_inside(found, own_target)) {
+        gather();
+        ends[end] = inside_.select(own_target, strictly_);
+      }
       if (!is_inside(ends[end], own_target) || ends[end].before == 0) return false;
     }
-    const double between = strictly ? ends[1].before - ends[0].before : ends[1].through - ends[0].through;
-    value = ends[0].value;
+    const double between = strictly_ ? ends[1].before - ends[0].before : ends[1].through - ends[0].through;
+    crossing = ends[0].value;
     unsure_.mass = MDM_FAULT_SITE(unsure_mass, 1.01 * between);
-    gather();
-    const double spared = ends[strictly].value;  // The tokens at this end have the same fate either way.
+    const float most = weight_of(ends[0].value) * (1 + kApart), least = weight_of(ends[1].value) * (1 - kApart);
+    const double spared = ends[strictly_].value;  // The tokens at this end have the same fate either way.
     for (int i = 0; i < count_; ++i) {
-      const double own = inside_.values[i];
-      if (own > ends[0].value || own < ends[1].value || own == spared) continue;
-      unsure_.first = unsure_.first < tokens_[i] ? unsure_.first : tokens_[i];
-      unsure_.last = unsure_.last > tokens_[i] ? unsure_.last : tokens_[i];
+      const int token = tokens_[i];
+      const float weight = weighed_.weights[token];
+      const bool is_near = (weight >= least) & (weight <= most);
+      if (!is_near || row_.exact(token) == spared) continue;
+      unsure_.first = unsure_.first < token ? unsure_.first : token;
+      unsure_.last = unsure_.last > token ? unsure_.last : token;
     }
     return true;
-  }
-
-  // Again, with every weight exact. `value` comes in as one that is inside the range.
-  __attribute__((noinline)) bool select_in_float64(double p, bool strictly, double& value) {
-    Doubles whole = {}, higher = {};
-    Buffer<double> buffer;
-    for (int b = 0; b < row_.blocks; ++b) {
-      if (!row_.has_tokens(b)) continue;
-      const Block<double> block = row_.read(b, buffer);
-      tempering_.for_each(block.values, block.size, row_.top, [&](int i, Doubles, Doubles weights) {
-        whole += weights;
-        higher += load(block.values + i) > value ? weights : Doubles{};
-      });
-    }
-    gather();
-    inside_.weigh(tempering_, row_.top, row_.nothing);
-    inside_.discarded_above = total(higher);
-    for (int i = 0; i < count_; ++i) inside_.discarded_above -= inside_.values[i] > value ? inside_.weights[i] : 0;
-    const double target = p * total(whole);
-    const Crossing<double> found = inside_.select(target, strictly);
-    value = found.value;
-    return is_inside(found, target);
   }
 };
 

@@ -10,15 +10,18 @@ namespace {
 // The tokens that are summed in float32, and looked over, at a time.
 constexpr int kRun = 8 * kLanes<float>, kRuns = kBlock / kRun;
 
+// The bytes from this offset on, which need not lie in any object.
+MDM_INLINE void prefetch(const void* base, int64_t offset, int bytes) {
+  for (int byte = 0; byte < bytes; byte += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + byte));
+}
+
 // For bytes that are about to be read. The hardware's own prefetcher falls behind when there is this much arithmetic
 // between loads, and starts afresh on each page. So the first lines of a later page are touched early, to wake it.
 MDM_INLINE void prefetch_beyond(const char* from, int bytes) {
   constexpr int kLine = 64, kNear = 2048, kPage = 4096;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(from);
-  const auto touch = [=](int ahead) { __builtin_prefetch(reinterpret_cast<const void*>(start + ahead)); };
-  for (int byte = 0; byte < bytes; byte += kLine) touch(kNear + byte);
-  if (start % kPage < uintptr_t(bytes))
-    for (int line = 0; line < 3; ++line) touch(2 * kPage + line * kLine);
+  prefetch(from, kNear, bytes);
+  if (reinterpret_cast<uintptr_t>(from) % kPage < uintptr_t(bytes)) prefetch(from, 2 * kPage, 3 * kLine);
 }
 
 // Contiguous values in a format that a float holds exactly. Tokens are counted from `data`.
