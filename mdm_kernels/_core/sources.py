@@ -131,10 +131,10 @@ def is_allowed(allowed: Tensor, places: Tensor, vocabulary: int) -> Tensor:
 
 
 def with_bans(logits: Tensor, params: SamplingParams, places: Tensor) -> Tensor:
-    """Put -inf, in place, at the banned tokens of logits [n, V]. NaN at an excluded id still spoils its row."""
+    """Logits [n, V] with -inf at the banned tokens. NaN at an excluded id still spoils its row."""
     if params.allowed is not None:
-        logits.masked_fill_(~is_allowed(params.allowed, places, logits.shape[1]), -math.inf)
-    if params.exclude:
-        excluded = devices.upload(torch.tensor(params.exclude, device=devices.CPU), logits.device)
-        logits[:, excluded] -= math.inf
-    return logits
+        logits = logits.masked_fill(~is_allowed(params.allowed, places, logits.shape[1]), -math.inf)
+    if not params.exclude:
+        return logits
+    excluded = devices.upload(torch.tensor(params.exclude, device=devices.CPU), logits.device)
+    return logits.index_add(1, excluded, logits.new_full((), -math.inf).expand(len(logits), len(excluded)))

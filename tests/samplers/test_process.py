@@ -102,3 +102,12 @@ def test_a_temperature_may_fall_to_zero_but_no_further():
         run("confidence", X[2:], temperature=lambda share: 0.5 - share)
     with pytest.raises(TypeError, match="temperature must be a number, got function"):
         mk.sample(torch.zeros(3), temperature=lambda share: 1)
+
+
+def test_bans_are_not_written_into_a_tensor_that_process_keeps():
+    kept = torch.zeros(8, 3, dtype=torch.float64)
+    options = {"sampler": mk.FirstHitting(2, solver="extrapolation"), "exclude": [1]}
+    mk.generate(
+        lambda x, t: torch.zeros(1, 4, 3), [[3] * 4], mask_id=3, process=lambda rows, at: kept[: len(rows)], **options
+    )
+    assert not kept.any()
