@@ -187,12 +187,12 @@ class CutoffSearch {
   // Few of a tile's tokens are in range. Each lane notes which of its own are, and they queue up until there is one
   // for every lane to weigh.
   MDM_DEVICE void add_tokens(const Goal& goal, const Range<Real>& range) const {
-    WarpQueue queue(dynamic_shared<char>() + Histogram<Real>::shared_bytes());
+    WarpQueue queue(unreserved_shared<Real>() + Histogram<Real>::shared_bytes());
     const auto add_token = [&](int token) { add(goal, range, row_.value<Real>(token)); };
     const auto add_top = [&](Real top) { add(goal, range, top); };
     for_each_tile(range.least, slice_.number, slice_.count, add_top, [&](int index) {
       unsigned hits = 0, group_bit = 1;
-      Tile<Real>(row_, index).for_each_group([&](const Real(&x)[kGroup], int) {
+      HeldTile<Real>(row_, index).for_each_group([&](const Real(&x)[kGroup], int) {
 #pragma unroll
         for (int k = 0; k < kGroup; ++k) {
           if (range.contains(x[k])) hits |= group_bit << k;

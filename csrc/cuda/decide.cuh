@@ -7,19 +7,20 @@
 
 namespace mdm::cuda {
 
-constexpr int kDecideThreads = 128, kDecideBlocks = 3;
-
+constexpr int kDecideThreads = 128;
 template <class Real>
+constexpr int kDecideBlocks = sizeof(Real) == 4 ? 3 : 2;
+
+// kCoarse says that the summaries' sums were taken in float32.
+template <class Real, bool kCoarse>
 class Decision {
  public:
-  // `coarse` says that the summaries' sums were taken in float32.
-  MDM_DEVICE Decision(const Draw& call, const Batch& batch, uint32_t i, bool coarse)
+  MDM_DEVICE Decision(const Draw& call, const Batch& batch, uint32_t i)
       : call_(call),
         n_(batch.first + i),
         row_(call, n_),
         summaries_(batch.summaries_of(i)),
         tiles_(batch.tiles),
-        coarse_(coarse),
         cutoff_(batch.cutoff_of<Real>(i)),
         weigher_{batch.temperature_of(call, i), call.params.weights} {}
 
@@ -30,13 +31,13 @@ class Decision {
     const bool greedy = weigher_.temperature.greedy;
     const Scores scores = call_.request.scores;
     const bool scoring = scores == Scores::kRaw || scores_survivors(call_, weigher_.temperature);
-    if (coarse_ && scoring && !scored_weigher().covers(top_)) return {kUndecided};
+    if (kCoarse && scoring && !scored_weigher().covers(top_)) return {kUndecided};
 
     int token = kNoToken;
     const bool draws = !greedy && !call_.request.take_argmax;
     if (draws) token = call_.params.gumbel ? race() : invert_cdf();
     if (token == kUndecided || (draws && !scoring)) return {token};
-    Tile<Real> tile(row_, top_tile_);
+    TopTile tile(row_, top_tile_);
     const int argmax = find(tile, top_);
     if (!draws) token = argmax;
     if (scores == Scores::kNone) return {token};
@@ -46,6 +47,8 @@ class Decision {
   }
 
  private:
+  using TopTile = std::conditional_t<kCoarse, HeldTile<Real>, LazyTile<double>>;
+
   // Summaries for each lane at a time. With four, one round of loads serves a vocabulary of 131,072.
   static constexpr int kReach = sizeof(Real) == 4 ? 4 : 1;
 
@@ -76,7 +79,7 @@ class Decision {
   }
 
   MDM_DEVICE int invert_cdf() const {
-    if (coarse_ && !weigher_.covers(top_)) return kUndecided;
+    if (kCoarse && !weigher_.covers(top_)) return kUndecided;
     const auto frame = weigher_.frame(top_);
     double mass[kReach], total = 0;
     for (int base = 0; base < tiles_; base += kLanes * kReach) {
@@ -85,7 +88,7 @@ class Decision {
       for (int k = 0; k < kReach; ++k) total += mass[k];
     }
     total = team_sum(total);
-    if (coarse_ && !(total < kInfinity)) return kUndecided;  // Weights can overflow a float32 sum.
+    if (kCoarse && !(total < kInfinity)) return kUndecided;  // Weights can overflow a float32 sum.
     const double u = call_.uniform(n_);
     const double target = u * total;
 
@@ -106,7 +109,7 @@ class Decision {
       weigher_.weigh(x, own_top, top_, weights);
       among_tokens.advance(weights, first, target);
     });
-    if (!coarse_) return among_tokens.index;
+    if (!kCoarse) return among_tokens.index;
 
     // An error in the mass before the tile moves an edge and the target the same way, so only 1 - u of it counts.
     const double before = among_tiles.before, inside = among_tiles.weight, after = total - before - inside;
@@ -152,7 +155,7 @@ class Decision {
   }
 
   // `tile` holds the top. Summing it again without that token gives the rest of the mass to full relative accuracy.
-  MDM_DEVICE Measures measure(Tile<Real>& tile, int argmax, int token) const {
+  MDM_DEVICE Measures measure(TopTile& tile, int argmax, int token) const {
     const Weigher<Real> scored = scored_weigher();
     const Real cutoff = call_.request.scores == Scores::kRaw ? -kInfinity : cutoff_;
     tile.drop_below(cutoff, -kInfinity);
@@ -190,7 +193,6 @@ class Decision {
   const Row row_;
   const Summary* const summaries_;
   const int tiles_;
-  const bool coarse_;
   const Real cutoff_;
   const Weigher<Real> weigher_;
   Real top_;
@@ -198,7 +200,8 @@ class Decision {
 };
 
 template <class Real>
-__global__ void __launch_bounds__(kDecideThreads, kDecideBlocks) decide_kernel(const Draw call, const Batch batch) {
+__global__ void __launch_bounds__(kDecideThreads, kDecideBlocks<Real>)
+    decide_kernel(const Draw call, const Batch batch) {
   for_each_live(
       batch.rows, warp_in_grid(), warps_in_grid(),
       [&](uint32_t i) {
@@ -208,7 +211,7 @@ __global__ void __launch_bounds__(kDecideThreads, kDecideBlocks) decide_kernel(c
         return wanted && !batch.exact;
       },
       [&](uint32_t i) {
-        const Result result = Decision<Real>(call, batch, i, true).decide();
+        const Result result = Decision<Real, true>(call, batch, i).decide();
         if (lane() != 0) return;
         const bool is_final = result.token != kUndecided;  // Fault site: is_final
         if (is_final) {

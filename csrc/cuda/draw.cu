@@ -73,7 +73,7 @@ void launch_scan(const Queue& queue, const Draw& call, Batch batch) {
   const int64_t items = batch.rows * divide_up(batch.tiles, batch.span);
   const int for_runners_up = batch.cutoffs ? kScanThreads * sizeof(Real) : 0;  // Fault site: room_to_deal
   const Shape shape{divide_up(items, kScanThreads / kLanes), kScanThreads, kScanBlocks<Real, kGumbel, kScored>,
-                    for_runners_up};
+                    reserved_shared_bytes<Real>(kScanThreads) + for_runners_up};
   launch(queue, shape, scan_kernel<Real, kGumbel, kScored>, call, batch);
 }
 
@@ -99,7 +99,8 @@ Draw survey_for(const Draw& call, bool exact) {
 
 template <class Real>
 void decide(const Queue& queue, const Draw& call, const Batch& batch) {
-  const Shape shape{divide_up(batch.rows, kDecideThreads / kLanes), kDecideThreads, kDecideBlocks};
+  const Shape shape{divide_up(batch.rows, kDecideThreads / kLanes), kDecideThreads, kDecideBlocks<Real>,
+                    reserved_shared_bytes<Real>(kDecideThreads)};
   launch(queue, shape, decide_kernel<Real>, call, batch);
 }
 

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kResidentThreads<Real>, 1)
     filter_kernel(const Draw call, const Batch batch, const FilterJob job) {
   const uint32_t items = job.only_unsure ? batch.redo.counts[0] : batch.rows * job.slices;
   if (blockIdx.x >= items) return;
-  Histogram<Real> histogram;
+  Histogram<Real> histogram(unreserved_shared<Real>());
   const auto row_of = [&](uint32_t item) { return job.only_unsure ? batch.listed(0)[item] : item / job.slices; };
   for_each_live(
       items, blockIdx.x, gridDim.x,
@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kResidentThreads<Real>, 1)
         const uint32_t i = row_of(item);
         return job.only_unsure ? batch.cutoffs[i] != batch.cutoffs[i] : batch.wants(call, i);
       },
-      [&](uint32_t item) {
+      // nvcc would make a function of so long a body, and pass the kernel's arguments to it in local memory.
+      [&](uint32_t item) __attribute__((always_inline)) {
         const uint32_t i = row_of(item);
         const int slice = item % job.slices;
         double cutoff;
@@ -76,7 +77,7 @@ void launch_filter(const Queue& queue, const Draw& call, const Batch& batch, con
   const int threads = small ? 128 : kFilterThreads;
   const int for_queues = threads * WarpQueue::kBytesPerThread;  // Fault site: room_for_queues
   const Shape shape{batch.rows * job.slices, threads, kResidentThreads<Real> / threads,
-                    Histogram<Real>::shared_bytes() + for_queues};
+                    reserved_shared_bytes<Real>(threads) + Histogram<Real>::shared_bytes() + for_queues};
   launch(queue, shape, filter_kernel<Real>, call, batch, job);
 }
 

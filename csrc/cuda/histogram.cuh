@@ -56,9 +56,9 @@ struct CrossedBin {
 template <class Real>
 class Histogram {
  public:
-  static MDM_INLINE int shared_bytes() { return kScanBytes + sizeof(Shared); }
+  static MDM_INLINE int shared_bytes() { return sizeof(Shared); }
 
-  MDM_DEVICE Histogram() : shared_(*reinterpret_cast<Shared*>(dynamic_shared<char>() + kScanBytes)) {
+  MDM_DEVICE explicit Histogram(char* memory) : shared_(*reinterpret_cast<Shared*>(memory)) {
     for_own_bins([&](int bin) { store(bin, {}); });
     __syncthreads();
   }

@@ -24,7 +24,7 @@ MDM_DEVICE bool redo_slice(const Draw& call, const Batch& batch, uint32_t i, int
   }
   if (!arrives_last(batch.arrivals + i, slices)) return false;
   if (warp_in_block() == 0) {
-    const Result result = Decision<double>(call, batch, i, false).decide();
+    const Result result = Decision<double, false>(call, batch, i).decide();
     if (lane() == 0) result.write(call, batch.first + i);
   }
   return true;

@@ -2,6 +2,7 @@
 // A fused row is read as double, in the very operations of `Rows::value`, so its values are exact.
 #pragma once
 
+#include "cuda/penalties.cuh"
 #include "cuda/stored_row.cuh"
 
 namespace mdm::cuda {
@@ -22,21 +23,20 @@ class Row {
         logits_(rows_.data(n)),
         twin_(rows_.guidance.distance ? rows_.twin(n) : nullptr),
         bias_(rows_.bias.values ? rows_.bias.row(place_) : nullptr),
-        seen_(rows_.penalties.keys ? rows_.penalties.keys_at(place_) : nullptr),
-        seen_count_(seen_ ? rows_.penalties.length : 0) {}
+        seen_{rows_.penalties.keys ? rows_.penalties.keys_at(place_) : nullptr,
+              rows_.penalties.keys ? rows_.penalties.length : 0} {}
 
   // The same row, for reading only the tokens from `first` up to `end`. A whole warp must call this.
   MDM_DEVICE Row between(int first, int end) const {
     Row part = *this;
-    const int skipped = count_below(seen_, seen_count_, 2 * int64_t{first});
     const int64_t end_key = 2 * int64_t{end};  // Fault site: end_of_penalties
-    part.seen_ += skipped;
-    part.seen_count_ = count_below(seen_, seen_count_, end_key) - skipped;
+    part.seen_ = seen_.from(2 * int64_t{first}).below(end_key);
     return part;
   }
 
   // Reads kGroups groups, a stripe apart, from token `first` on. Tokens that are excluded, not allowed or past the end
   // become `nothing`. An allowed value that makes the row invalid becomes NaN or +inf, even if it is excluded.
+  // Several groups are a lane's share of a tile, and the whole warp must read them together.
   template <class Real, int kGroups>
   MDM_DEVICE void read(int first, Real (&x)[kGroups][kGroup]) const {
     load(first, x);
@@ -53,13 +53,9 @@ class Row {
   template <class Real>
   MDM_DEVICE Real value(int token) const {
     if constexpr (sizeof(Real) == 4) return stored(kLogits).at<float>(token);
-    double x[1] = {};
-    for_each_term<false>([&](int term) {
-      const double own[] = {stored(term).at<double>(token)};
-      combine(term, own, x);
-    });
-    const SeenTokens seen(seen_, seen_count_, token);
-    return seen.token() == token ? rows_.penalties.apply(x[0], seen.generated()) : x[0];
+    const double x = unpenalised(token);
+    const SeenTokens seen(seen_.keys, seen_.count, token);
+    return seen.token() == token ? rows_.penalties.apply(x, seen.generated()) : x;
   }
 
   MDM_DEVICE int vocabulary() const { return rows_.vocabulary; }
@@ -88,31 +84,55 @@ class Row {
             rows_.vocabulary, params_.weights};
   }
 
-  // Unless it is unrolled, the terms share one copy of the loads for each format and alignment.
-  template <bool kUnrolled, class Visit>
-  MDM_DEVICE void for_each_term(Visit visit) const {
-    if constexpr (kUnrolled) {
-      visit(kLogits);
-      if (rows_.guidance.distance) visit(kTwin);
-      if (rows_.bias.values) visit(kBias);
-    } else {
-      const int last = rows_.bias.values ? kBias : rows_.guidance.distance ? kTwin : kLogits;
+  // Forms x from its terms, which load(row, values) reads. They share one copy of the loads for each format and
+  // alignment.
+  template <int kCount, class Load>
+  MDM_DEVICE void combine(double (&x)[1][kCount], Load load) const {
+    const int last = rows_.bias.values ? kBias : rows_.guidance.distance ? kTwin : kLogits;
+    fill(x, [](int, int) { return 0; });
 #pragma unroll 1
-      for (int term = kLogits; term <= last; term += rows_.guidance.distance ? 1 : 2) visit(term);
+    for (int term = kLogits; term <= last; term += rows_.guidance.distance ? 1 : 2) {
+      double own[1][kCount];
+      load(stored(term), own);
+      if (term == kLogits) {
+        fill(x, [&](int, int k) { return own[0][k]; });
+      } else if (term == kTwin) {
+        fill(x, [&](int, int k) { return rows_.guidance.apply(x[0][k], own[0][k]); });
+      } else {
+        fill(x, [&](int, int k) { return x[0][k] + own[0][k]; });
+      }
     }
   }
 
-  template <class Real, int kCount>
-  MDM_DEVICE void combine(int term, const Real (&own)[kCount], double (&x)[kCount]) const {
-    if (term == kLogits) {
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) x[k] = own[k];
-    } else if (term == kTwin) {
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) x[k] = rows_.guidance.apply(x[k], own[k]);
+  MDM_DEVICE double unpenalised(int token) const {
+    double x[1][1];
+    combine(x, [&](const StoredRow& row, double (&own)[1][1]) { own[0][0] = row.at<double>(token); });
+    return x[0][0];
+  }
+
+  MDM_DEVICE void load_unpenalised(int first, double (&x)[1][kGroup]) const {
+    combine(x, [&](const StoredRow& row, double (&own)[1][kGroup]) { row.load(first, own); });
+  }
+
+  // For a tile with no float64 term. Each branch forms its values in one go: updating them term by term costs several
+  // register moves for each.
+  template <int kGroups>
+  MDM_DEVICE void load_from_floats(int first, double (&x)[kGroups][kGroup]) const {
+    float logits[kGroups][kGroup], term[kGroups][kGroup];
+    stored(kLogits).load<true>(first, logits);
+    if (!rows_.guidance.distance && !rows_.bias.values) {
+      fill(x, [&](int j, int k) { return logits[j][k]; });
+    } else if (!rows_.guidance.distance) {
+      stored(kBias).load<true>(first, term);
+      fill(x, [&](int j, int k) { return double{logits[j][k]} + term[j][k]; });
     } else {
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) x[k] = x[k] + own[k];
+      stored(kTwin).load<true>(first, term);
+      // A product stays in a register. The compiler would load the argument again for each token.
+      const Guidance guidance{rows_.guidance.distance, product(rows_.guidance.scale, 1)};
+      fill(x, [&](int j, int k) { return guidance.apply(logits[j][k], term[j][k]); });
+      if (!rows_.bias.values) return;
+      stored(kBias).load<true>(first, term);
+      fill(x, [&](int j, int k) { return x[j][k] + term[j][k]; });
     }
   }
 
@@ -123,45 +143,38 @@ class Row {
 
   template <int kGroups>
   MDM_DEVICE void load(int first, double (&x)[kGroups][kGroup]) const {
-    fill(x, [](int, int) { return 0; });
-    for_each_term<(kGroups > 1)>([&](int term) {
-      const StoredRow source = stored(term);
-      if (source.format() == Format::kFloat64) {
-#pragma unroll
-        for (int j = 0; j < kGroups; ++j) {
-          double own[1][kGroup];
-          source.load(first + j * kStripe, own);
-          combine(term, own[0], x[j]);
-        }
+    if constexpr (kGroups == 1) {
+      load_unpenalised(first, x);
+      if (seen_.count) penalise_group(first, x);
+    } else {
+      if (rows_.format == Format::kFloat64 || rows_.bias.format == Format::kFloat64) {
+        fill_by_groups<true>(x, [&](int j, auto& group) { load_unpenalised(first + j * kStripe, group); });
       } else {
-        float own[kGroups][kGroup];
-        source.load(first, own);
-#pragma unroll
-        for (int j = 0; j < kGroups; ++j) combine(term, own[j], x[j]);
+        load_from_floats(first, x);
       }
-    });
-    if (seen_count_) penalise(first, x);
+      if (seen_.count) penalise_tile(first - lane() * kGroup, x);
+    }
   }
 
-  // Each lane searches for its own tokens: the lowest ids of a text crowd into one tile.
   template <int kGroups>
-  MDM_DEVICE void penalise(int first, double (&x)[kGroups][kGroup]) const {
-    for (int offset = 0;; ++offset) {
-      SeenTokens seen(nullptr, 0, 0);
-      // Lanes find their next tokens first, and then go through the arithmetic together.
-      do {
-        if (offset % kStripe >= kGroup) offset += kStripe - offset % kStripe;
-        seen = {seen_, seen_count_, first + offset};
-        offset = seen.token() - first;
-      } while (offset < extent(kGroups) && offset % kStripe >= kGroup);
-      if (offset >= extent(kGroups)) return;
+  MDM_DEVICE void penalise_tile(int first, double (&x)[kGroups][kGroup]) const {
+    seen_.deal(first, min(first + kGroups * kStripe, rows_.vocabulary), [&](int token, int generated) {
+      const double value = token == kNoToken ? 0 : rows_.penalties.apply(unpenalised(token), generated);
+#pragma unroll
+      for (int j = 0; j < kGroups; ++j) replace_in_stripe(x[j], token - first - j * kStripe, value);
+    });
+  }
+
+  // The other lanes may have other rows.
+  MDM_DEVICE void penalise_group(int first, double (&x)[1][kGroup]) const {
+    for (SeenTokens seen(seen_.keys, seen_.count, first); seen.token() - first < kGroup; seen.next()) {
       // A bit for the token, since a compiler may turn comparisons with an index into an array in local memory.
-      const unsigned bit = 1u << (offset / kStripe * kGroup + offset % kGroup);
+      const unsigned bit = 1u << (seen.token() - first);
       double value = 0;
 #pragma unroll
-      for (int i = 0; i < kGroups * kGroup; ++i) value = bit >> i & 1 ? x[i / kGroup][i % kGroup] : value;
+      for (int k = 0; k < kGroup; ++k) value = bit >> k & 1 ? x[0][k] : value;
       value = rows_.penalties.apply(value, seen.generated());
-      fill(x, [&](int j, int k) { return bit >> (j * kGroup + k) & 1 ? value : x[j][k]; });
+      fill(x, [&](int, int k) { return bit >> k & 1 ? value : x[0][k]; });
     }
   }
 
@@ -194,8 +207,7 @@ class Row {
   const SamplingParams& params_;
   const uint32_t place_;  // The mask's row is found at each use, which saves a register.
   const char *const logits_, *const twin_, *const bias_;
-  const int64_t* seen_;  // The penalties' keys.
-  int seen_count_;
+  SeenKeys seen_;
 };
 
 }  // namespace mdm::cuda

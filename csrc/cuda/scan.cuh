@@ -56,13 +56,13 @@ class Scanner {
       const bool survives = !filtered_ || top >= cutoff_;
       const bool drawing = survives && draws_;
       if (survives && filtered_ && !raw_) tile.drop_below(cutoff_, nothing(params_));
-      if (raw_ || (survives && processed_)) scored = sums<true>(scored_, tile, own_top, top);
+      if (raw_ || (survives && processed_)) scored = scored_.template sums<true>(tile, own_top, top);
       if (drawing && filtered_ && raw_) tile.drop_below(cutoff_, nothing(params_));
       if (drawing && gumbel_) {
         key = race_bound(tile, row_, noise_, drawn_, top);
       } else if (drawing) {
         const bool scores_what_it_draws = processed_ || (raw_ && !filtered_ && drawn_.temperature.value == 1);
-        key = scores_what_it_draws ? scored.mass : sums<false>(drawn_, tile, own_top, top).mass;
+        key = scores_what_it_draws ? scored.mass : drawn_.template sums<false>(tile, own_top, top).mass;
       }
     }
     if (lane() != 0) return;
@@ -94,16 +94,7 @@ class Scanner {
   static constexpr bool kFused = sizeof(Real) == 8 && kPass != Pass::kExact;
   // A survey is the first pass of a filtered draw.
   static constexpr bool kMaySurvey = kPass == Pass::kFirst && !kGumbel;
-  using AnyTile = std::conditional_t<kPass == Pass::kFirst, HeldTile<Real>, Tile<Real>>;
-
-  template <bool kSpread>
-  static MDM_DEVICE Sums sums(const Weigher<Real>& weigher, const AnyTile& tile, Real own_top, Real top) {
-    if constexpr (kFused) {
-      return weigher.template coarse_sums<kSpread>(tile, own_top, top);
-    } else {
-      return weigher.template sums<kSpread>(tile, own_top, top);
-    }
-  }
+  using AnyTile = std::conditional_t<kPass == Pass::kExact, LazyTile<double>, HeldTile<Real>>;
 
   MDM_DEVICE double no_key() const { return gumbel_ ? -kInfinity : 0.0f; }
 

@@ -6,10 +6,23 @@
 
 namespace mdm::cuda {
 
-template <class Real, int kGroups, class Value>
-MDM_DEVICE void fill(Real (&x)[kGroups][kGroup], Value value) {
+template <class Real, int kGroups, int kCount, class Value>
+MDM_DEVICE void fill(Real (&x)[kGroups][kCount], Value value) {
 #pragma unroll
-  for (int i = 0; i < kGroups * kGroup; ++i) x[i / kGroup][i % kGroup] = value(i / kGroup, i % kGroup);
+  for (int i = 0; i < kGroups * kCount; ++i) x[i / kCount][i % kCount] = value(i / kCount, i % kCount);
+}
+
+// Calls load(j, group) to get each x[j]. With kLoop there is one copy of that code, and the groups rotate through the
+// registers, which have no run-time index.
+template <bool kLoop, class T, int kGroups, int kCount, class Load>
+MDM_DEVICE void fill_by_groups(T (&x)[kGroups][kCount], Load load) {
+  fill(x, [](int, int) { return 0; });
+#pragma unroll(kLoop ? 1 : kGroups)
+  for (int turn = 0; turn < kGroups; ++turn) {
+    T group[1][kCount];
+    load(turn, group);
+    fill(x, [&](int j, int k) { return j + 1 < kGroups ? x[j + 1][k] : group[0][k]; });
+  }
 }
 
 // Moves `wide` down by `skew` < 16 bytes, a multiple of kBytes. Registers have no run-time index, so the words move in
@@ -36,19 +49,18 @@ class StoredRow {
         dense_bytes_(token_stride == 1 ? vocabulary * bytes_ : 0),
         weights_(weights) {}
 
-  MDM_DEVICE Format format() const { return format_; }
-
-  // kGroups groups, a stripe apart, from token `first` on. The format must not be float64.
-  template <int kGroups>
+  // kGroups groups, a stripe apart, from token `first` on. The format must not be float64. kCompact makes the code
+  // smaller, and a strided row slower.
+  template <bool kCompact = false, int kGroups>
   MDM_DEVICE void load(int first, float (&x)[kGroups][kGroup]) const {
     if (format_ == Format::kFloat32) {
       uint32_t words[kGroups][8];
-      load_words<uint32_t>(first, 0xff800000, words);
+      load_words<uint32_t, kCompact>(first, 0xff800000, words);
       fill(x, [&](int j, int k) { return bit_cast<float>(words[j][k]); });
       return;
     }
     uint32_t words[kGroups][4];
-    load_words<uint16_t>(first, format_ == Format::kFloat16 ? 0xfc00 : 0xff80, words);
+    load_words<uint16_t, kCompact>(first, format_ == Format::kFloat16 ? 0xfc00 : 0xff80, words);
     if (format_ == Format::kFloat16) {
       fill(x, [&](int j, int k) { return widen_half(words[j][k / 2] >> k % 2 * 16); });
     } else {
@@ -57,11 +69,17 @@ class StoredRow {
     }
   }
 
-  // One group. The format must be float64.
+  // One group, in any format.
   MDM_DEVICE void load(int first, double (&x)[1][kGroup]) const {
-    uint32_t words[1][16];
-    load_words<unsigned long long>(first, 0xfffull << 52, words);
-    fill(x, [&](int, int k) { return bit_cast<double>(uint64_t{words[0][2 * k + 1]} << 32 | words[0][2 * k]); });
+    if (format_ == Format::kFloat64) {
+      uint32_t words[1][16];
+      load_words<unsigned long long>(first, 0xfffull << 52, words);
+      fill(x, [&](int, int k) { return bit_cast<double>(uint64_t{words[0][2 * k + 1]} << 32 | words[0][2 * k]); });
+    } else {
+      float narrow[1][kGroup];
+      load(first, narrow);
+      fill(x, [&](int, int k) { return narrow[0][k]; });
+    }
   }
 
   // As everywhere, Real is double if the format is.
@@ -123,7 +141,7 @@ class StoredRow {
     }
   }
 
-  template <class Bits, int kGroups>
+  template <class Bits, bool kCompact = false, int kGroups>
   MDM_DEVICE void load_words(int first, Bits minus_infinity, uint32_t (&words)[kGroups][2 * sizeof(Bits)]) const {
     constexpr int kBytes = sizeof(Bits);
     const int skew = reinterpret_cast<uintptr_t>(data_) % 16;          // Fault site: skew
@@ -131,8 +149,7 @@ class StoredRow {
     const int to = from + extent(kGroups) * kBytes + (skew ? 16 : 0);  // Fault site: load_end
     if (from < 0 || to > dense_bytes_) {
       const Bits padding = weights_ ? 0 : minus_infinity;
-#pragma unroll
-      for (int j = 0; j < kGroups; ++j) load_singly(first + j * kStripe, padding, words[j]);
+      fill_by_groups<kCompact>(words, [&](int j, auto& group) { load_singly(first + j * kStripe, padding, group[0]); });
       return;
     }
     const char* address = data_ + first * kBytes;

@@ -13,20 +13,13 @@ constexpr int kTile = kStripes * kStripe;
 
 MDM_INLINE int tiles_in(int vocabulary) { return (vocabulary + kTile - 1) / kTile; }
 
-template <class Stored>
-MDM_DEVICE Row part_for_tile(const Row& row, int index) {
-  return sizeof(Stored) == 8 ? row.between(index * kTile, min((index + 1) * kTile, row.vocabulary())) : row;
-}
-
-// Held in registers.
+// Held in registers. A whole warp must make one together.
 template <class Value>
 class HeldTile {
  public:
   using Real = Value;
 
-  MDM_DEVICE HeldTile(const Row& row, int index) : first_(index * kTile + lane() * kGroup) {
-    part_for_tile<Real>(row, index).read(first_, x_);
-  }
+  MDM_DEVICE HeldTile(const Row& row, int index) : first_(index * kTile + lane() * kGroup) { row.read(first_, x_); }
 
   // Calls visit(values, first token) on this lane's groups, in order.
   template <class Visit>
@@ -61,7 +54,8 @@ class LazyTile {
   using Real = double;
 
   MDM_DEVICE LazyTile(const Row& row, int index)
-      : row_(part_for_tile<Stored>(row, index)), first_(index * kTile + lane() * kGroup) {
+      : row_(sizeof(Stored) == 8 ? row.between(index * kTile, min((index + 1) * kTile, row.vocabulary())) : row),
+        first_(index * kTile + lane() * kGroup) {
     row.prefetch_tile<Stored>(index * kTile);
   }
 
@@ -93,12 +87,19 @@ using Tile = std::conditional_t<sizeof(Real) == 4, HeldTile<float>, LazyTile<dou
 template <class AnyTile, class Real = typename AnyTile::Real>
 MDM_DEVICE Real lane_top(const AnyTile& tile) {
   Real top = -kInfinity;
+  // Float64 has no maximum that keeps a NaN, but one comparison finds it in either of two values.
+  bool has_nan = false;
+  const auto larger = [](Real a, Real b) { return sizeof(Real) == 4 ? max_or_nan(a, b) : a > b ? a : b; };
   tile.for_each_group([&](const Real(&x)[kGroup], int) {
-    const Real left = max_or_nan(max_or_nan(x[0], x[1]), max_or_nan(x[2], x[3]));
-    const Real right = max_or_nan(max_or_nan(x[4], x[5]), max_or_nan(x[6], x[7]));
-    top = max_or_nan(top, max_or_nan(left, right));
+    const Real left = larger(larger(x[0], x[1]), larger(x[2], x[3]));
+    const Real right = larger(larger(x[4], x[5]), larger(x[6], x[7]));
+    top = larger(top, larger(left, right));
+    if constexpr (sizeof(Real) == 8) {
+#pragma unroll
+      for (int k = 0; k < kGroup; k += 2) has_nan |= !(x[k] > x[k + 1] || x[k] <= x[k + 1]);
+    }
   });
-  return top < kInfinity ? top : kInfinity;
+  return top < kInfinity && !has_nan ? top : kInfinity;
 }
 
 // The tile's second largest value, which is its top if that occurs twice. It is either another lane's top, or in the
@@ -106,7 +107,7 @@ MDM_DEVICE Real lane_top(const AnyTile& tile) {
 template <class Real>
 MDM_DEVICE Real find_runner_up(const HeldTile<Real>& tile, Real own_top, Real top) {
   const auto is_first_top = [&](Real x) { return lane() == lowest_bit(__ballot_sync(kAllLanes, x == top)); };
-  Real* const dealt = dynamic_shared<Real>() + threadIdx.x / kLanes * kLanes;
+  Real* const dealt = reinterpret_cast<Real*>(unreserved_shared<Real>()) + threadIdx.x / kLanes * kLanes;
   const bool holds_top = is_first_top(own_top);
   if (holds_top) tile.copy_lane_to(dealt);
   __syncwarp();
@@ -123,8 +124,8 @@ MDM_DEVICE bool is_drawable(Real top, const SamplingParams& params) {
 }
 
 // The lowest token of the tile that has this value.
-template <class Real>
-MDM_DEVICE int find(const Tile<Real>& tile, Real value) {
+template <class AnyTile, class Real>
+MDM_DEVICE int find(const AnyTile& tile, Real value) {
   int token = kNoToken;
   tile.for_each_group([&](const Real(&x)[kGroup], int first) {
 #pragma unroll

@@ -42,7 +42,7 @@ MDM_DEVICE Integer team_min(Integer value, int width = kLanes) {
 }
 
 // No value may be NaN.
-MDM_DEVICE double team_max(double value, int width = kLanes) {
+MDM_DEVICE double team_max(double value, int width) {
   return team_reduce(value, width, [](double a, double b) { return a > b ? a : b; });
 }
 
@@ -59,6 +59,15 @@ MDM_DEVICE float team_max(float value) {
   return bit_cast<float>(ordered(warp_max(ordered(bit_cast<int>(value)))));
 }
 
+// The high words decide, and then the low ones.
+MDM_DEVICE double team_max(double value) {
+  const auto ordered = [](int64_t bits) { return bits ^ (bits >> 63 & INT64_MAX) ^ 1u << 31; };  // Its own inverse.
+  const int64_t own = ordered(bit_cast<int64_t>(value));
+  const int high = warp_max(static_cast<int>(own >> 32));
+  const uint32_t low = warp_max(static_cast<int>(own >> 32) == high ? static_cast<int>(own) : INT_MIN);
+  return bit_cast<double>(ordered(static_cast<int64_t>(static_cast<uint64_t>(high) << 32 | low)));
+}
+
 MDM_DEVICE unsigned team_ballot(bool vote, int width) {
   return __ballot_sync(kAllLanes, vote) >> (lane() & -width) & kAllLanes >> (kLanes - width);
 }
@@ -67,9 +76,11 @@ MDM_DEVICE unsigned team_ballot(bool vote, int width) {
 MDM_DEVICE int count_below(const int64_t* sorted, int size, int64_t bound) {
   int below = 0;
   while (size > 0) {
-    const int step = (size - 1) / kLanes + 1;
-    const int64_t probe = int64_t{lane() + 1} * step - 1;
-    const int passed = step * count_bits(__ballot_sync(kAllLanes, probe < size && sorted[below + probe] < bound));
+    const unsigned last = size - 1;
+    const int step = last / kLanes + 1;
+    const unsigned probe = (lane() + 1u) * step - 1;
+    const bool is_below = sorted[below + min(probe, last)] < bound;  // Every lane loads, which saves a branch.
+    const int passed = step * count_bits(__ballot_sync(kAllLanes, is_below && probe <= last));
     below += passed;
     size = min(step - 1, size - passed);
   }

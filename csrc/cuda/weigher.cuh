@@ -64,6 +64,20 @@ MDM_DEVICE float sum_powers(const Real (&x)[kGroup], Exponent exponent, float& s
   return pairwise_sum(w);
 }
 
+// 2^exponent, or 0 where that would be subnormal.
+MDM_DEVICE double power_of_two(int exponent) {
+  return bit_cast<double>(static_cast<uint64_t>(max(exponent + 1023, 0)) << 52);
+}
+
+// Adds up the lanes' sums of 2^r and of r 2^r, where this lane's weights are 2^(r + shift) in the tile's frame.
+template <bool kSpread>
+MDM_DEVICE Sums sum_lanes(const float (&masses)[kStripes], float spread, int shift) {
+  const float mass = (masses[0] + masses[1]) + (masses[2] + masses[3]);
+  const double factor = power_of_two(shift);
+  if (kSpread) spread = team_sum(static_cast<float>(factor) * fmaf(shift, mass, spread));
+  return {team_sum(factor * mass), spread * kLn2};
+}
+
 template <class Real>
 struct Weigher;
 
@@ -74,7 +88,7 @@ struct Weigher<double> {
   bool weights;
 
   MDM_DEVICE bool untempered() const { return weights && temperature.value == 1; }
-  // Whether the bound of `coarse_sums` holds.
+  // Whether the bound on a held tile's sums holds.
   MDM_DEVICE bool covers(double) const { return temperature.fits_float; }
   MDM_DEVICE double level(double x) const { return weights ? log(x) : x; }
   MDM_DEVICE double log_ratio(double level, double base) const {
@@ -141,24 +155,28 @@ struct Weigher<double> {
     }
   }
 
-  // For logits, to within kSumError. Only a value's gap from its lane's top is
-  // rounded to float32, so the error does not depend on what cancelled in a fused row.
-  template <bool kSpread, class AnyTile>
-  MDM_DEVICE Sums coarse_sums(const AnyTile& tile, double lane_top, double top) const {
-    const double base = lane_top > -kInfinity ? lane_top : top, rate = kLog2E * temperature.rate;
-    const auto exponent = [&](double x) { return static_cast<float>((x - base) * rate); };
-    float mass = 0, spread = 0;
-    tile.for_each_group([&](const double (&x)[kGroup], int) { mass += sum_powers<kSpread>(x, exponent, spread); });
-    const double shift = log_ratio(base, top), factor = exp(shift);
-    const double moment = factor > 0 ? factor * (spread * kLn2 + shift * mass) : 0;
-    return {team_sum(factor * mass), kSpread ? team_sum(moment) : 0};
+  // A held tile of logits is summed in float32, to within kSumError. Each lane adds whole octaves to bring its own top
+  // near 0, and only then rounds an exponent. So the error does not depend on what cancelled in a fused row.
+  template <bool kSpread>
+  MDM_DEVICE Sums sums(const HeldTile<double>& tile, double lane_top, double top) const {
+    const double rate = kLog2E * temperature.rate;
+    const int octaves = static_cast<int>(fmin((top - lane_top) * rate + 0.5, 2048.0));
+    const auto exponent = [&](double x) {
+      return static_cast<float>(fma(x - top, rate, static_cast<double>(octaves)));
+    };
+    float masses[kStripes], spread = 0;
+    int j = 0;
+    tile.for_each_group(
+        [&](const double (&x)[kGroup], int) { masses[j++] = sum_powers<kSpread>(x, exponent, spread); });
+    return sum_lanes<kSpread>(masses, spread, -octaves);
   }
 
-  // `coarse_sums` of a tile that holds nothing but its top.
+  // `sums` of a tile that holds nothing but its top.
   MDM_DEVICE Sums sums_of_top(double) const { return {1, 0}; }
 
+  // A lazy tile is summed in float64.
   template <bool kSpread>
-  MDM_DEVICE Sums sums(const Tile<double>& tile, double, double top) const {
+  MDM_DEVICE Sums sums(const LazyTile<double>& tile, double, double top) const {
     const double own = frame(top);
     Sums lane_sums{0, 0};
     tile.for_each_group([&](const double (&x)[kGroup], int) { add<kSpread>(x, own, lane_sums); });
@@ -186,9 +204,7 @@ struct Weigher<float> {
     return weights ? 0 : __float2int_rn(fminf(fmaxf(top * temperature.high, -kFrameLimit), kFrameLimit));
   }
 
-  MDM_DEVICE double rescale(int from, int to) const {
-    return bit_cast<double>(static_cast<uint64_t>(max(from - to + 1023, 0)) << 52);
-  }
+  MDM_DEVICE double rescale(int from, int to) const { return power_of_two(from - to); }
 
   MDM_DEVICE double log_rescale(int from, double top) const { return from * kLn2 - top * temperature.rate; }
 
@@ -236,10 +252,7 @@ struct Weigher<float> {
       tile.for_each_group(
           [&](const float (&x)[kGroup], int) { masses[j++] = sum_powers<kSpread>(x, in_frame, spread); });
     }
-    const float mass = (masses[0] + masses[1]) + (masses[2] + masses[3]);
-    const double factor = rescale(own, common);
-    if (kSpread) spread = team_sum(static_cast<float>(factor) * fmaf(own - common, mass, spread));
-    return {team_sum(factor * mass), spread * kLn2};
+    return sum_lanes<kSpread>(masses, spread, own - common);
   }
 };
 

@@ -87,7 +87,7 @@ def test_a_race_bound_holds_for_logits_far_from_zero(emulated, offset, temperatu
 
 @pytest.mark.parametrize("temperature", [1.0, 0.37, 1e-6])
 def test_a_fused_tile_sum_is_within_the_same_bound_whatever_cancels(emulated, temperature):
-    """Catches a value that is rounded to float32 before its lane's top comes off."""
+    """Catches a value that is rounded to float32 before its tile's top comes off."""
     values = hard_tiles(temperature, 1e3).double() + temperature * torch.rand(300 * TILE, generator=rng(2)) / 100
     logits = torch.full(values.shape, 1e4)
     bias = values - logits
@@ -100,4 +100,4 @@ def test_a_fused_tile_sum_is_within_the_same_bound_whatever_cancels(emulated, te
     tops, sums = backend.workspace.view(torch.float64)[: 300 * 4].view(300, 4).T[:2]
     assert torch.equal(tops, exact.amax(1))
     errors = (sums / ((exact - tops[:, None]) / temperature).exp().sum(1) - 1).abs()
-    assert ULP < errors.max() < 13.2 * ULP
+    assert ULP < errors.max() < 12.3 * ULP

@@ -157,16 +157,20 @@ inline void draws_by_class() {
 }
 
 // Guidance, a bias and penalties draw what the same values do when they are stored. Every result is exact in float32.
-inline void fused_rows(int vocabulary) {
+inline void fused_rows(int vocabulary, Format bias_format) {
   const Table table = random_rows(6, vocabulary), biases(table.rbegin(), table.rbegin() + 3);
-  const int64_t last = vocabulary - 1, end_of_tile = std::min<int64_t>(last, 1023);
-  Integers keys{-2, 2 * end_of_tile + 1, 2 * last};
-  const Logits logits(table, Format::kBFloat16), bias(biases, Format::kFloat64);
+  const int64_t last = vocabulary - 1, end_of_tile = std::min<int64_t>(last - 1, 1023);
+  // The penalties are rewards. The last token leads only if more keys count than a warp has lanes.
+  Integers keys{-2};
+  keys.insert(keys.end(), 30, 2 * end_of_tile + 1);
+  keys.insert(keys.end(), 8, 2 * last);
+  keys.insert(keys.end(), 40, 2 * last + 1);
+  const Logits logits(table, Format::kBFloat16), bias(biases, bias_format);
   Rows rows = logits.rows();
   rows.size = 3;
   rows.guidance = {3, 0.5};
-  rows.bias = {bias.rows().values, Format::kFloat64, bias.rows().layout};
-  rows.penalties = {keys.data(), 3, 2, -40};
+  rows.bias = {bias.rows().values, bias_format, bias.rows().layout};
+  rows.penalties = {keys.data(), static_cast<int>(keys.size()), 2, -1, -8};
   Table values(3, std::vector<float>(vocabulary));
   for (int i = 0; i < 3 * vocabulary; ++i)
     values[i / vocabulary][i % vocabulary] = rows.value(i / vocabulary, i % vocabulary);

@@ -60,7 +60,8 @@ int main() {
   hairs_from_top_p();
   crowd_below_the_cutoff();
   few_survivors_in_each_tile();
-  for (const int vocabulary : {5, 1100}) fused_rows(vocabulary);
+  for (const int vocabulary : {5, 1100}) fused_rows(vocabulary, mdm::Format::kFloat64);
+  fused_rows(1100, mdm::Format::kFloat32);
   rows_of_every_shape(2100, 1);
   many_redos();
   near_ties();
