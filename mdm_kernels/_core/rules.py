@@ -44,14 +44,13 @@ def simplest(scores: Scores, params: SamplingParams) -> Scores:
 
 
 def check_rule(
-    *,
     rank: RankName | None = None,
     threshold: float | None = None,
     factor: float | None = None,
     entropy_bound: float | None = None,
-    last: Iterable[int] = (),
     scores: str = "raw",
     round_to: torch.dtype | None = None,
+    last: Iterable[int] = (),
 ) -> Rule:
     limit, value = _check_limit(threshold, factor, entropy_bound)
     if rank is None:

@@ -123,21 +123,15 @@ def confidence_step(
     """
     x = checks.sequences(x)
     mask_id = checks.integer("mask_id", mask_id, 0)
-    rule = rules.check_rule(
-        rank=rank,
-        threshold=threshold,
-        factor=factor,
-        entropy_bound=entropy_bound,
-        last=last,
-        scores=scores,
-        round_to=round_to,
-    )
     counts, _ = step_inputs.counts(1 if count is None else count, x)
     noise = checks.number("noise", noise, 0)
-    if window is None and given is None and edit is None and not noise and type(counts) is int:
-        result = prepared.confidence_step(x, logits, mask_id, rule, counts, draw)
+    last = checks.token_ids("last", last)
+    options = (rank, threshold, factor, entropy_bound, scores, round_to)
+    if window is None and given is None and edit is None and not noise and not last and type(counts) is int:
+        result = prepared.confidence_step(x, logits, mask_id, options, counts, draw)
         if result is not None:
             return result
+    rule = rules.check_rule(*options, last)
     if window is not None:
         checks.flags("window", window, x.shape, x.device)
     if given is not None:

@@ -22,6 +22,7 @@ from mdm_kernels.backends._cpu import Cpu, PreparedDraw
 from mdm_kernels.backends._registry import select
 
 _PLAIN_TYPES = frozenset({int, float, str})
+_RULE_TYPES = _PLAIN_TYPES | {type(None), torch.dtype}
 _UNPREPARED = (options.OTHER_KEYWORDS | {"exclude"}) - {"seed", "offset"}
 
 
@@ -67,31 +68,32 @@ def sample(values: Tensor, params: SamplingParams, draw: DrawOptions) -> Tensor 
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _step(
-    leading: torch.Size, shape: torch.Size, dtype: torch.dtype, mask_id: int, rule: Rule, /, **draw: Any
+    leading: torch.Size, shape: torch.Size, dtype: torch.dtype, mask_id: int, /, *rule: Any, **draw: Any
 ) -> tuple[SamplingParams, Rule] | None:
     if shape[:-1] != leading or not shape.numel() or mask_id > shape[-1]:
         return None
     params = for_vocabulary(_checked(options.PLAIN_LOGITS, shape, dtype, draw), shape[-1], mask_id)
-    return params, rules.rule_for_vocabulary(rule, params, shape[-1])
+    return params, rules.rule_for_vocabulary(rules.check_rule(*rule), params, shape[-1])
 
 
 def confidence_step(
-    x: Tensor, logits: Tensor, mask_id: int, rule: Rule, count: int, draw: DrawOptions
+    x: Tensor, logits: Tensor, mask_id: int, rule: tuple[object, ...], count: int, draw: DrawOptions
 ) -> Tensor | None:
-    """The other arguments are checked."""
-    if (plain := _plain(logits, draw)) is None or type(x) is not Tensor or not x.is_cpu:
+    """`rule` has the first arguments of `check_rule`. x, `mask_id` and `count` are checked."""
+    plain = _plain(logits, draw)
+    if plain is None or type(x) is not Tensor or not x.is_cpu or not _RULE_TYPES.issuperset(map(type, rule)):
         return None
     seed, offset, others = plain
     batch, length = x.shape
-    prepared = _step(x.shape, logits.shape, logits.dtype, mask_id, rule, **others)
+    prepared = _step(x.shape, logits.shape, logits.dtype, mask_id, *rule, **others)
     if prepared is None:
         return None
     checks.readable("logits", logits)
     checks.readable("x", x)
-    params, rule = prepared
+    params, fitted = prepared
     x = step_inputs.copy_of(x)
     keys = RngKeys(options.fresh_seed(CPU) if seed is None else seed, offset)
     request = Request(Scores.NONE, Canvas(x, mask_id))
     window = Window(length, count)
-    selected = select("auto", CPU).select(Rows(logits, batch * length), params, keys, request, rule, window, None)
+    selected = select("auto", CPU).select(Rows(logits, batch * length), params, keys, request, fitted, window, None)
     return x if selected.all_valid else None

@@ -13,7 +13,9 @@ LOGITS = torch.randn(3, 9, 12, generator=torch.Generator().manual_seed(0)) * 2
 X = torch.where(torch.arange(27).view(3, 9) % 4 > 0, 11, 2)
 CALLS = {
     "sample": lambda **draw: mk.sample(LOGITS, **draw),
-    "a count": lambda **draw: mk.confidence_step(X, LOGITS, mask_id=11, count=3, last=[1, 99], **draw),
+    "a count": lambda **draw: mk.confidence_step(
+        X, LOGITS, mask_id=11, count=3, rank="margin", round_to=torch.bfloat16, **draw
+    ),
     "a threshold": lambda **draw: mk.confidence_step(X.T.contiguous().T, LOGITS, mask_id=11, threshold=0.4, **draw),
 }
 DRAWS = [{}, {"temperature": 0}, {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "seed": 5, "offset": 2}]
