@@ -7,11 +7,12 @@ The count is of the shortest way round the loop: a tile with no end of a row and
 
 import argparse
 import os
+from typing import Any
 
 import torch
 
 from benchmarks.cuda_instructions import H100_INSTRUCTIONS_PER_BYTE
-from mdm_kernels._core.kernels import Scores
+from mdm_kernels._core.kernels import Guidance, Scores
 from mdm_kernels._core.params import SamplingParams
 
 LOOPS = {
@@ -21,12 +22,17 @@ LOOPS = {
     "Gumbel": (SamplingParams(gumbel=True), Scores.NONE),
     "Gumbel, scored": (SamplingParams(gumbel=True), Scores.PROCESSED),
 }
+FUSED = {"guidance": {"guidance": Guidance(1, 1.0)}}
 ROWS = {
     "bfloat16, aligned": (torch.bfloat16, 128256),
     "bfloat16, unaligned": (torch.bfloat16, 50258),
     "float32, aligned": (torch.float32, 128256),
     "float32, unaligned": (torch.float32, 50258),
 }
+
+
+def cell(scan: Any) -> str:
+    return f"{len(scan.hot_loop) / scan.tokens_per_thread:.1f} ({scan.resources['REG']})"
 
 
 def line(*cells: str) -> None:
@@ -47,7 +53,13 @@ def main() -> None:
     line(*["---"] * (len(ROWS) + 1))
     for name, (params, scores) in LOOPS.items():
         scans = [compile_draw(args.arch, *row, params, scores, only=["scan"])["scan"] for row in ROWS.values()]
-        line(name, *(f"{len(k.hot_loop) / k.tokens_per_thread:.1f} ({k.resources['REG']})" for k in scans))
+        line(name, *map(cell, scans))
+    for name, terms in FUSED.items():
+        scans = [
+            compile_draw(args.arch, *row, None, Scores.PROCESSED, terms=terms, only=["scan"])["scan"]
+            for row in ROWS.values()
+        ]
+        line(f"inverse CDF, scored, with {name}", *map(cell, scans))
     line(
         "an H100's time to read a logit", *(f"{H100_INSTRUCTIONS_PER_BYTE * d.itemsize:.1f}" for d, _ in ROWS.values())
     )

@@ -129,8 +129,8 @@ def compiler(architecture, only=None, backend=Triton):
     return Compiler(), kernels
 
 
-def compile_draw(architecture, dtype, vocabulary, params=None, scores=Scores.NONE, *, step=1, **options):
+def compile_draw(architecture, dtype, vocabulary, params=None, scores=Scores.NONE, *, step=1, terms=None, **options):
     backend, kernels = compiler(architecture, **options)
     values = torch.empty(2, vocabulary * step, dtype=dtype)[:, ::step]
-    backend.draw(Rows(values, 2), params or SamplingParams(), KEYS, Request(scores))
+    backend.draw(Rows(values, 2, **terms or {}), params or SamplingParams(), KEYS, Request(scores))
     return kernels
