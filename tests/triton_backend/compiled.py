@@ -86,14 +86,14 @@ class Kernel:
         place = {instruction.address: n for n, instruction in enumerate(code)}
         backward = [(place[i.target], n) for n, i in enumerate(code) if i.target is not None and i.target < i.address]
         start, end = max(backward, key=lambda loop: loop[1] - loop[0])
-        inner_ends = {last for _, last in backward} - {end}
+        inner = {n for first, last in backward if start < first and last < end for n in range(first, last + 1)}
         came_from, queue = {start: None}, collections.deque([start])
         while end not in came_from:
             n = queue.popleft()
             target = code[n].target
             falls = target is None or code[n].conditional or "," in code[n].text
             for after in [n + 1] * falls + ([] if target is None else [place[target]]):
-                if after not in came_from and n < after <= end and after not in inner_ends:
+                if after not in came_from and n < after <= end and after not in inner:
                     came_from[after] = n
                     queue.append(after)
         path = [end]
