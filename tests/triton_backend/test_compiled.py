@@ -46,14 +46,18 @@ def loses_float64(name, facts):
 
 
 def has_narrow_loads(name, facts):
-    """The only small loads are one look at the table of excluded ids, and one of `allowed` for each token."""
+    """Logits come in 16 bytes. The only other loads are those of `allowed`, and a guarded one of the excluded ids."""
     if "loop" not in facts:
         return False
     loads = {opcode: count for opcode, count in facts["loop"].items() if opcode.startswith("LDG")}
-    narrow = sum(count for opcode, count in loads.items() if ".128" not in opcode)
-    # No shift needs the last token of the following group, so ptxas halves that load of float64.
-    expected = facts["tokens"] if name.startswith("allowed") else facts["tokens"] // 8 * name.startswith("float64")
-    return narrow == sum(loads.values()) or narrow > expected or len(facts["guarded_loads"]) > 1
+    narrow = {opcode: count for opcode, count in loads.items() if ".128" not in opcode}
+    groups = facts["tokens"] // 8
+    expected = {
+        "allowed flags": {"LDG.E.U8": facts["tokens"]},
+        "allowed bits": {"LDG.E": groups},
+        "float64": {"LDG.E.64": groups},  # No shift needs the following group's last token, so ptxas halves its load.
+    }
+    return narrow == loads or narrow != expected.get(name.partition("/")[0], {}) or len(facts["guarded_loads"]) > 1
 
 
 def faults(kernels):

@@ -90,6 +90,7 @@ class Draw:
         self.machine = backend.machine(values.device)
         self._launch = functools.partial(backend.launch, values.device)
         self._rows = rows
+        self._params = params
         self._call = Call(
             logits=_matrix(values),
             bias=_matrix(rows.bias),
@@ -116,7 +117,7 @@ class Draw:
 
     def plans(self, scores: Scores = Scores.NONE, take_argmax: bool = False) -> Plans:
         call = self._call
-        params = call.params
+        params = self._params
         terms = [matrix for matrix in (call.logits, call.bias, call.counts) if matrix]
         strided = any(matrix.token_stride != 1 for matrix in terms)
         loads = "aligned"
@@ -141,13 +142,15 @@ class Draw:
             divided=call.penalties is not None and call.penalties.repetition != 1,
         )
 
-    def allocate(self, plan: Plan, width: int = 1, spare: int = 0) -> tuple[list[tuple[int, ...]], int]:
+    def allocate(
+        self, plan: Plan, width: int = 1, spare: int = 0
+    ) -> tuple[list[tuple[int, int, int, int, int, int]], int]:
         """Scratch for batches of whole sequences of `width`, and `spare` more words.
 
         Returns the first fields of each `Batch`, and the address of the spare words.
         """
         size, vocabulary = self._call.size, self._call.vocabulary
-        row_words = WORDS.value * (self._call.params.filtered if plan.short else 1 + ceil_div(vocabulary, plan.block))
+        row_words = WORDS.value * (self._params.filtered if plan.short else 1 + ceil_div(vocabulary, plan.block))
         most = min(size, max(1, SCRATCH_WORDS // max(1, row_words * width)) * width)
         self._scratch = self._rows.values.new_empty(most * row_words + spare, dtype=torch.float64)
         scratch = address(self._scratch)

@@ -165,7 +165,7 @@ class Triton(Backend):
         draw = Draw(self, rows, params, keys, request, window.flags)
         plans = draw.plans(rule.scores)
         batches, spare = draw.allocate(plans.scan, width, (6 + _STATS) * size)
-        *arrays, revealed, redrawn, own_table = range(spare, spare + 7 * 8 * size, 8 * size)
+        tiers, shortfalls, ranked, order, revealed, redrawn, own_table = range(spare, spare + 7 * 8 * size, 8 * size)
         tokens, table = (address(results), own_table) if drawn is None else map(address, drawn[:2])
 
         scored = request.scores == rule.scores != Scores.NONE
@@ -174,7 +174,18 @@ class Triton(Backend):
         rescored = records and request.scores not in (Scores.NONE, rule.scores)
         lowered = rule._replace(last=id_set(rule.last, results.device))
         selection = _select.Selection(
-            lowered, width, window.counts, window.left, scored, rescored, results, *arrays, revealed
+            lowered,
+            width,
+            window.counts,
+            window.left,
+            scored,
+            rescored,
+            results,
+            tiers,
+            shortfalls,
+            ranked,
+            order,
+            revealed,
         )
         arguments = flattener(_select.Selection)(selection)
         plan = rank_plan(plans.classes if rule.counted >= 0 else _PLAIN, width, draw.machine.coarse)

@@ -65,7 +65,8 @@ def block_masses(call: Call, row: Row, first: Tensor, tilt: Tilt) -> Tensor:
 
 @jit
 def row_mass(call: Call, row: Row, tilt: Tilt) -> Tensor:
-    total = filled(row.live, 0)
+    """Threads keep their own sums until the end. With a sum in each turn, Triton 3.6 gives every thread all blocks."""
+    masses = tl.full((call.plan.rows, CHUNK), 0, tl.float64)
     for first in steps(0, block_count(call), CHUNK):
-        total += row_sum(block_masses(call, row, first, tilt))
-    return total
+        masses += block_masses(call, row, first, tilt)
+    return row_sum(masses)

@@ -62,10 +62,11 @@ def _tokens(call: Call, row: Row, first: Tensor, n: Tensor) -> Tensor:
     PLAN: tl.constexpr = call.plan
     GROUPS: tl.constexpr = PLAN.tile // 8
     if PLAN.loads == "single" and PLAN.method != "gumbel":  # Only the race needs groups, and neighbours load faster.
-        offsets = _dealt(call, n, PLAN.block)
-    else:
-        offsets = _dealt(call, n % GROUPS, PLAN.block // 8) * 8 + (n // GROUPS - shift_of(call, row.logits) & 7)
-    return first + offsets
+        tokens = first + _dealt(call, n, PLAN.block)
+    else:  # Written so, the compiler sees that a group's tokens share their word of a bitmask.
+        group = (first >> 3) + _dealt(call, n % GROUPS, PLAN.block // 8)
+        tokens = group << 3 | n // GROUPS - shift_of(call, row.logits) & 7
+    return tokens
 
 
 @jit
