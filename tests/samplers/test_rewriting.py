@@ -107,7 +107,10 @@ MISUSES = {
     "other than the mask, got -1": rewriter(lambda state, logits: state.write(state.window, COLUMNS - 1)),
     r"tokens must have shape \[3, 6\]": rewriter(lambda state, logits: state.write(state.window, torch.tensor([1]))),
     "not a mask of the current block": rewriter(reveal_all, query=lambda state: Query(COLUMNS, 0.0)),
-    "With remasks = True": rewriter(reveal_all, remasks=False),
+    "With remasks = True": own(
+        query=lambda state: Query(state.window, 0.0), update=lambda state, logits: logits.reveal(COLUMNS == 0)
+    ),
+    "writes tokens in init, so it must set remasks = True": rewriter(reveal_all, remasks=False),
 }
 
 
