@@ -30,8 +30,13 @@ def _fake_tokens(values: Tensor, *_: object) -> Tensor:
     return values.new_empty(values.shape[:-1], dtype=torch.int64)
 
 
-def _fake_scored(logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return _fake_tokens(logits), logits.new_empty((len(RowStats._fields), *logits.shape[:-1]), dtype=torch.float64)
+def _table_shape(logits: Tensor, given: Tensor | None) -> tuple[int, ...]:
+    """Without tokens the last statistic is all NaN, which no two runs of an op can agree on, so it is left out."""
+    return len(RowStats._fields) - (given is None), *logits.shape[:-1]
+
+
+def _fake_scored(logits: Tensor, given: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+    return _fake_tokens(logits), logits.new_empty(_table_shape(logits, given), dtype=torch.float64)
 
 
 @operator(_fake_tokens)
@@ -48,15 +53,16 @@ def _sample_scored(
     backend: Backend,
     settings: Settings,
     logits: Tensor,
+    given: Tensor | None,
     where: Tensor | None,
     scores: Scores,
-    given: Tensor | None,
     force_float64: bool,
 ) -> tuple[Tensor, Tensor]:
     request = Request(scores, force_float64=force_float64, given=None if given is None else given.contiguous().view(-1))
     tokens, table, _ = KernelRunner.of(backend, settings, logits).only(where).draw(request)
     assert table is not None
-    return tokens.view(logits.shape[:-1]), table.view(len(table), *logits.shape[:-1])
+    shape = _table_shape(logits, given)
+    return tokens.view(shape[1:]), table[: shape[0]].view(shape)
 
 
 def sample_rows(
@@ -94,15 +100,16 @@ def score_rows(
     given: Tensor | None = None,
     force_float64: bool = False,
 ) -> tuple[Tensor, RowStats]:
-    """`sample_scored`, with every statistic and for any kind of scores."""
+    """`sample_scored`, with every statistic and for any kind of scores. `given` defaults to the drawn tokens."""
     leading = checks.rows("logits", logits).shape[:-1]
     if where is not None:
         checks.flags("where", where, leading, logits.device)
     if given is not None:
         given = checks.shaped("the tokens", checks.integers("the tokens", given, logits.device), leading)
     settings = options.resolve(draw, leading, logits.device)
-    tokens, table = _sample_scored(settings, logits, where, scores, given, force_float64)
-    return tokens, RowStats(*table.unbind())
+    tokens, table = _sample_scored(settings, logits, given, where, scores, force_float64)
+    stats = table.unbind()
+    return tokens, RowStats._make((*stats, stats[0]) if given is None else stats)
 
 
 def sample(
