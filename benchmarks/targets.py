@@ -118,7 +118,7 @@ def scaling(args: argparse.Namespace) -> Iterator[Record]:
         calls = _draws(size) | steps
         timers |= {f"{name}, {size}": timing.timer(call, logits.take, CPU) for name, call in calls.items()}
     peaks = [memory.peak(functools.partial(call, logits.first), CPU)[1] for call in calls.values()]
-    timed = race(timers, 0.4, args)
+    timed = race(timers, 2.0, args)  # A call at the larger size takes 50 ms, and a median of a few is easily moved.
     for name in calls:
         large, small = timed[f"{name}, {10 * vocabulary}"], timed[f"{name}, {vocabulary}"]
         yield ratio(f"ten times the vocabulary: {name}", large, small, "times as long", _MOST_GROWTH)
