@@ -43,7 +43,7 @@ class Stepper:
         self._process = batch.setup.process
         self._has_stop = state.stop.shape[1] > 0
         self._has_lookahead = has_lookahead
-        self._copies_t = True  # Until the denoiser is seen to leave it alone. The history holds the original.
+        self._copies_t = True  # The history holds the original. A GPU saves the launch if the first call leaves it.
         self._seeds = PerRow(state.key, state.tokens.shape[1])
         self._vocabulary = 0
         self._asked: Tensor | None = None
@@ -90,7 +90,7 @@ class Stepper:
         if running is None:
             t = query.t.clone() if self._copies_t else query.t
             logits, picks = self.model(state.tokens.clone(), t, query.positions, None, window, query.most)
-            self._copies_t = self._copies_t and (t.is_inference() or t._version > 0)  # noqa: SLF001
+            self._copies_t = self._copies_t and (t.is_cpu or t.is_inference() or t._version > 0)  # noqa: SLF001
         else:
             x, t, positions = (
                 part.index_select(0, running.on_device) for part in (state.tokens, query.t, query.positions)

@@ -421,6 +421,15 @@ def test_a_denoiser_may_scale_its_time_in_place(mode):
     torch.testing.assert_close(mk.replay(denoiser, result, mask_id=MASK), result.logprobs, rtol=0, atol=1e-4)
 
 
+def test_on_a_cpu_a_denoiser_may_begin_to_scale_its_time_in_place_at_a_later_step():
+    def denoiser(x, t):
+        return steady(x, t.mul_(8) if (x == MASK).sum() <= 2 else t)
+
+    ours, plain = (start(X[:1], model).finish() for model in (denoiser, lambda x, t: denoiser(x, t.clone())))
+    replay = functools.partial(mk.replay, steady, mask_id=MASK)
+    torch.testing.assert_close(replay(ours), replay(plain), rtol=0, atol=0)
+
+
 def test_a_temperature_function_need_not_be_hashable():
     cooling = dataclasses.make_dataclass("Cooling", [], namespace={"__call__": lambda self, share: 1 - share})
     ours, plain = (start(temperature=function).finish() for function in (cooling(), lambda share: 1 - share))
